@@ -1,0 +1,1 @@
+"""The pgcomm daemon. Its interface is the `pgserver` command; its modules are internal."""
