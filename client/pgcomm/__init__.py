@@ -1,1 +1,44 @@
 """Collective communication for asyncio programs."""
+
+from pgcomm._errors import (
+    AuthError,
+    Error,
+    ExpelledError,
+    GroupError,
+    GroupTimeout,
+    JoinError,
+    LimitError,
+    MismatchError,
+    PeerError,
+    ServerError,
+    StoreTimeout,
+    TransportError,
+)
+from pgcomm._store import Change, Store, connect
+from pgcomm._work import Work
+from pgproto import __version__
+
+__all__ = [
+    "AuthError",
+    "Change",
+    "Error",
+    "ExpelledError",
+    "GroupError",
+    "GroupTimeout",
+    "JoinError",
+    "LimitError",
+    "MismatchError",
+    "PeerError",
+    "ServerError",
+    "Store",
+    "StoreTimeout",
+    "TransportError",
+    "Work",
+    "__version__",
+    "connect",
+]
+
+# Tracebacks and documentation then show the names that users write.
+for _name in __all__:
+    if isinstance(globals()[_name], type):
+        globals()[_name].__module__ = __name__

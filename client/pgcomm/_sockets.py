@@ -1,0 +1,53 @@
+"""Opening sockets on the background loop."""
+
+import asyncio
+import os
+import socket
+
+from pgcomm import _fork
+
+
+def new_socket(family: int) -> socket.socket:
+    sock = _fork.close_in_child(socket.socket(family, socket.SOCK_STREAM))
+    sock.setblocking(False)
+    return sock
+
+
+async def dial(host: str, port: int, patience: float) -> socket.socket:
+    """Connect to the first of the host's addresses that answers. Raises OSError."""
+    loop = asyncio.get_running_loop()
+    async with asyncio.timeout(max(patience, 10.0)):
+        candidates = await loop.getaddrinfo(host, port, type=socket.SOCK_STREAM)
+    failure = OSError(f"{host} has no address")
+    for family, _, _, _, where in candidates:
+        try:
+            sock = await dial_at(family, where, patience)
+        except OSError as error:
+            failure = error
+        else:
+            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            return sock
+    raise failure
+
+
+async def dial_at(family: int, where: str | tuple[object, ...], patience: float) -> socket.socket:
+    sock = new_socket(family)
+    try:
+        async with asyncio.timeout(patience):
+            await asyncio.get_running_loop().sock_connect(sock, where)
+        # A port in the ephemeral range that nobody listens on can connect to itself.
+        if sock.getsockname() == sock.getpeername():
+            raise ConnectionRefusedError("nothing listens there")
+    except BaseException:
+        sock.close()
+        raise
+    return sock
+
+
+def describe(error: BaseException) -> str:
+    """The cause of a network error, in a few words."""
+    if isinstance(error, socket.gaierror):
+        return f"cannot resolve the host name ({error.strerror})"
+    if isinstance(error, OSError) and error.errno:
+        return os.strerror(error.errno).lower()
+    return str(error) or ("no answer" if isinstance(error, TimeoutError) else type(error).__name__)

@@ -1,0 +1,5 @@
+import sys
+
+from pgserver.cli import main
+
+sys.exit(main())

@@ -1,0 +1,385 @@
+"""Rendezvous: who is at a group, and when its next generation forms."""
+
+import itertools
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Protocol
+
+from pgproto import messages as m
+from pgproto.errors import Cause, Code
+from pgproto.layout import to_blocks
+from pgproto.schema import Ranks
+from pgproto.text import duration, name_ranks, printable, ranges
+from pgserver.core import verdicts
+from pgserver.core.clock import Clock, Timer
+from pgserver.core.generation import Generation
+from pgserver.core.member import Member, inquire
+from pgserver.core.session import Request, refusal
+
+GRACE = 2.0  # for a holder to answer, or to come back, when somebody else wants its place
+REVIEW = 0.05  # how often contested arrivals are looked at again
+PROBE_PAUSES = (0.01, 1.0)  # between rounds of probes: the first, and the longest
+
+
+class Host(Protocol):
+    """What a group needs from its job."""
+
+    def new_secret(self) -> bytes: ...
+
+    def generation_over(self, group: "Group", generation: Generation) -> None: ...
+
+    def group_empty(self, group: "Group") -> None: ...
+
+
+@dataclass(slots=True, eq=False)
+class Challenge:
+    """The question to some occupants whether they are still there."""
+
+    rivals: list[Member]
+    deadline: float
+    alive: Member | None = None
+
+
+class Group:
+    """A process is first a claimant, if occupants stand in its way; then a newcomer; then seated."""
+
+    def __init__(self, clock: Clock, host: Host, name: str, next_number: int) -> None:
+        self.name = name
+        self.generation: Generation | None = None
+        self.seated: dict[Member, None] = {}  # members of the latest generation that are still here
+        self.newcomers: dict[Member, None] = {}
+        self.commits = 0
+        self._clock = clock
+        self._host = host
+        self._next_number = next_number
+        self._claims: dict[Member, Challenge | None] = {}
+        self._challenge_to_all: Challenge | None = None
+        self._holders: dict[int, Member] = {}  # by rank, in a fixed group
+        self._runs: dict[Member, str] = {}
+        self._regrouping = 0
+        self._unreached: dict[bytes, Member] = {}  # seated but disconnected, by listener
+        self._probe_round = 0
+        self._settled_at = 0.0
+        self._timers: dict[str, Timer] = {}
+
+    @property
+    def live(self) -> Generation | None:
+        return self.generation if self.generation and self.generation.ending is None else None
+
+    @property
+    def terms(self) -> m.Join | None:
+        """The sizes that all occupants asked for."""
+        return next((member.join for member in itertools.chain(self.seated, self.newcomers)), None)
+
+    # Coming
+
+    def join(self, request: Request, member: Member) -> None:
+        self._wait(request, member)
+        self._claims[member] = None
+        self._review(member)
+
+    def regroup(self, request: Request, member: Member, number: int) -> None:
+        assert self.generation is not None
+        if number != self.generation.number or member.request is not None:
+            raise refusal(Code.INVALID, f"{member} is not in generation {number}, or is regrouping already")
+        self.generation.end(m.Ended(Cause.REGROUP.value, f"{member} began to regroup"))
+        self._wait(request, member)
+        self._regrouping += 1
+        if "laggards" not in self._timers:
+            self._schedule("laggards", member.join.join_timeout, self._expel_laggards)
+        self._form()
+
+    def _wait(self, request: Request, member: Member) -> None:
+        def withdraw() -> Callable[[], m.Message]:
+            timeout = self._timeout() if request.session.connected else None
+            member.request = None
+            if member in self.seated:
+                self._regrouping -= 1
+            else:
+                self._remove(member)
+            return lambda: timeout or self._timeout()
+
+        member.request = request
+        request.wait(withdraw)
+
+    def _timeout(self) -> m.Ended:
+        absent, reason = self.holdup()
+        return m.Ended(Cause.TIMEOUT.value, reason, ranks=Ranks(ranges(absent)))
+
+    def holdup(self) -> tuple[list[int], str]:
+        """The ranks that the next generation lacks, and why it has not formed, in words."""
+        terms = self.terms
+        if terms is None:
+            return [], "nobody has arrived"
+        arrived = self._regrouping + len(self.newcomers)
+        reasons = [
+            f"{arrived} of {terms.min_size}{'' if terms.rank is not None else ' or more'} have arrived"
+        ]
+        missing = [] if terms.rank is None else [r for r in range(terms.max_size) if r not in self._holders]
+        if missing:
+            reasons.append(f"{name_ranks(missing)} never arrived")
+        behind = [member.rank for member in self.seated if member.request is None and member.rank is not None]
+        if behind and self.generation is not None:
+            deed = "still in" if self.live else "not regrouped since"
+            reasons.append(f"{deed} generation {self.generation.number}: {name_ranks(behind)}")
+        return sorted(missing + behind), "; ".join(reasons)
+
+    def _review(self, member: Member) -> None:
+        """Admit a claimant, refuse it, or leave it for the next review."""
+        challenge = self._claims[member]
+        if challenge is not None and challenge.alive is None and self._clock.now >= challenge.deadline:
+            rivals, challenge.rivals = challenge.rivals, []
+            for silent in rivals:
+                self.expel(silent, f"did not answer for {duration(GRACE)} when another process took its place")
+            self._claims[member] = challenge = None
+        rival, complaint = self._obstacle(member)
+        if rival is None:
+            self._admit(member)
+            return
+        if challenge is None or (challenge.alive is not None and not self._occupies(challenge.alive)):
+            by_rank = self._holders.get(-1 if member.rank is None else member.rank) is rival
+            self._claims[member] = self._challenge([rival]) if by_rank else self._challenge_all()
+        elif challenge.alive is not None and complaint is not None:
+            assert member.request is not None
+            member.request.answer(m.Refused(Code.JOIN.value, f"group {self.name!r}: {complaint}"))
+            member.request = None
+            self._remove(member)
+            return
+        elif challenge.alive is not None:
+            self._claims[member] = None  # ask again: it is still in the way, but may yet die unseen
+        self._schedule("claims", REVIEW, self._review_all)
+
+    def _review_all(self) -> None:
+        for member in list(self._claims):
+            if member in self._claims:
+                self._review(member)
+
+    def _obstacle(self, member: Member) -> tuple[Member | None, str | None]:
+        """An occupant in a claimant's way, and the refusal if it lives. No refusal means: wait for it."""
+        first = next(itertools.chain(self.seated, self.newcomers), None)
+        if first is None:
+            return None, None
+        # Processes that join one group after another under one name do not all leave at one moment.
+        winding_down = self.live is not None and bool(self.live.gone) and not self.newcomers
+        if _sizes(first.join) != _sizes(member.join):
+            complaint = (
+                f"this process asks for {_sizes(member.join)}, but {first} asked for {_sizes(first.join)}"
+            )
+            return first, None if winding_down else complaint
+        if member.rank is not None and (holder := self._holders.get(member.rank)):
+            where = holder.join.endpoint
+            return (
+                holder,
+                f"rank {member.rank} is held by a live process ({printable(where.host)}, pid {where.pid})",
+            )
+        other, run = next(iter(self._runs.items()), (None, None))
+        if other is not None and member.join.run_id not in (None, run):
+            complaint = f"this process has run id {member.join.run_id!r}, but {other} lives and has {run!r}"
+            return other, None if winding_down else complaint
+        if self.seated and len(self._unreached) == len(self.seated) and member.rank is None:
+            return first, None  # nobody is left to find out whether they are dead
+        return None, None
+
+    def _challenge(self, rivals: list[Member]) -> Challenge:
+        challenge = Challenge(rivals, self._clock.now + GRACE)
+        for rival in rivals:
+            inquire(self._clock, [rival], GRACE, self._noting_life(challenge, rival))
+        return challenge
+
+    @staticmethod
+    def _noting_life(challenge: Challenge, rival: Member) -> Callable[[list[Member]], None]:
+        def note(silent: list[Member]) -> None:
+            if not silent:
+                challenge.alive = rival
+
+        return note
+
+    def _challenge_all(self) -> Challenge:
+        """One challenge serves all the claimants of a restarted job."""
+        shared = self._challenge_to_all
+        if shared is None or shared.alive is not None or self._clock.now >= shared.deadline:
+            shared = self._challenge_to_all = self._challenge([*self.seated, *self.newcomers])
+        return shared
+
+    def _admit(self, member: Member) -> None:
+        del self._claims[member]
+        self.newcomers[member] = None
+        if member.rank is not None:
+            self._holders[member.rank] = member
+        if member.join.run_id is not None:
+            self._runs[member] = member.join.run_id
+        self._settled_at = self._clock.now + member.join.settle
+        self._form()
+
+    def _form(self) -> None:
+        terms = self.terms
+        if terms is None or self.live is not None or self._regrouping < len(self.seated):
+            return
+        size = min(len(self.seated) + len(self.newcomers), terms.max_size)
+        if size < terms.min_size:
+            return
+        if not self.seated and size < terms.max_size and self._clock.now < self._settled_at:
+            self._schedule("settle", self._settled_at - self._clock.now, self._form)
+            return
+
+        admitted = list(itertools.islice(self.newcomers, size - len(self.seated)))
+        if terms.rank is None:
+            admitted.sort(key=lambda member: member.join.endpoint.machine or "")  # neighbours share a machine
+            members = [*self.seated, *admitted]
+        else:
+            members = [self._holders[rank] for rank in range(size)]
+        if not self.seated:
+            self.commits = 0  # nobody remembers them
+        for rank, member in enumerate(members):
+            member.rank, member.report = rank, m.Report()
+            self.newcomers.pop(member, None)
+        self.seated = dict.fromkeys(members)
+        self._regrouping = 0
+        self._cancel("laggards")
+        self.generation = Generation(self._clock, self, self._next_number, members)
+        self._next_number += 1
+        self._announce(self.generation, admitted)
+
+    def _announce(self, generation: Generation, admitted: list[Member]) -> None:
+        members = generation.members
+        secret = self._host.new_secret()
+        layout = to_blocks(member.join.endpoint.machine or member for member in members)
+        newcomers = Ranks(ranges(member.rank for member in admitted if member.rank is not None))
+        differences = verdicts.differences(members)
+        for rank, member in enumerate(members):
+            request, member.request = member.request, None
+            assert request is not None
+            request.answer(
+                m.Formed(
+                    generation.number,
+                    rank,
+                    len(members),
+                    secret,
+                    layout,
+                    newcomers,
+                    self.commits,
+                    differences,
+                )
+            )
+
+    # As the generation's owner
+
+    def commit(self) -> m.Committed:
+        self.commits += 1
+        assert self.terms is not None
+        return m.Committed(self.commits, min(len(self.newcomers), self.terms.max_size - len(self.seated)))
+
+    def generation_ended(self, ending: m.Ended) -> None:
+        assert self.generation is not None
+        self._host.generation_over(self, self.generation)
+
+    # Going
+
+    def leave(self, member: Member) -> None:
+        if member in self.seated and self.generation is not None and member.rank is not None:
+            self.generation.leave(member.rank)
+            if self.live is not None and len(self.seated) == 1:
+                self.live.end(m.Ended(Cause.FINISHED.value, "every member left in good order"))
+        self._remove(member)
+
+    def expel(self, member: Member, deed: str) -> None:
+        """Go on without `member`. Whatever it sends from now on is refused."""
+        if not self._occupies(member) and member not in self._claims:
+            return
+        when = time.strftime("%Y-%m-%d %H:%M:%S UTC", time.gmtime(self._clock.now))
+        member.fate = m.Ended(
+            Cause.EXPELLED.value,
+            f"this process, {member}, was expelled from group {self.name!r} at {when}: it {deed}",
+        )
+        member.session.send(member.fate)
+        if member in self.seated and member.request is not None:
+            self._regrouping -= 1
+        for request in list(member.session.waits.values()):
+            if request is member.request:
+                member.request = None
+                request.answer(member.fate)
+        if member in self.seated and self.generation is not None and member.rank is not None:
+            self.generation.gone[member.rank] = deed
+            during = f" in {verdicts.title(member.report.waiting[0])}" if member.report.waiting else ""
+            self.generation.end(verdicts.peer_failure(member, deed + during))
+        self._remove(member)
+
+    def _expel_laggards(self) -> None:
+        if self._regrouping:
+            for member in [member for member in self.seated if member.request is None]:
+                self.expel(member, f"did not regroup within {duration(member.join.join_timeout)}")
+
+    def _occupies(self, member: Member) -> bool:
+        return member in self.seated or member in self.newcomers
+
+    def _remove(self, member: Member) -> None:
+        if member.rank is not None and self._holders.get(member.rank) is member:
+            del self._holders[member.rank]
+        self._unreached.pop(member.join.endpoint.listener, None)
+        for table in (self.seated, self.newcomers, self._claims, self._runs):
+            table.pop(member, None)
+        if self.seated or self.newcomers or self._claims:
+            # Not at once: others may be about to go for the same reason.
+            self._schedule("form", 0, self._form)
+        else:
+            for name in list(self._timers):
+                self._cancel(name)
+            self._host.group_empty(self)
+
+    # Finding out whether a disconnected member is dead
+
+    def disconnected(self, member: Member) -> None:
+        if member in self.seated:
+            self._unreached[member.join.endpoint.listener] = member
+            self._probe_round = 0
+            if "probe" in self._timers and self._timers["probe"].when > self._clock.now + PROBE_PAUSES[0]:
+                self._cancel("probe")
+            self._schedule("probe", 0, self._probe)
+
+    def reconnected(self, member: Member) -> None:
+        self._unreached.pop(member.join.endpoint.listener, None)
+        member.ask_again()
+        if member in self.seated and self.generation is not None and self.generation.ending is not None:
+            member.session.send(self.generation.ending)
+
+    def found_gone(self, listener: bytes) -> None:
+        """A peer found the listener closed. With the daemon's connection closed too, that is death."""
+        if member := self._unreached.get(listener):
+            self.expel(member, "died")
+
+    def _probe(self) -> None:
+        probers = [member for member in (*self.seated, *self.newcomers) if member.session.connected]
+        if not self._unreached:
+            return
+        for index, member in enumerate(self._unreached.values() if probers else ()):
+            for turn in {(index + 2 * self._probe_round + extra) % len(probers) for extra in (0, 1)}:
+                probers[turn].session.send(m.Probe(member.join.endpoint))
+        first, longest = PROBE_PAUSES
+        self._schedule("probe", min(first * 2 ** min(self._probe_round, 10), longest), self._probe)
+        self._probe_round += 1
+
+    def _schedule(self, name: str, seconds: float, action: Callable[[], None]) -> None:
+        """Run `action` later, unless it is due to run already."""
+
+        def run() -> None:
+            del self._timers[name]
+            action()
+
+        if name not in self._timers:
+            self._timers[name] = self._clock.after(seconds, run)
+
+    def _cancel(self, name: str) -> None:
+        if timer := self._timers.pop(name, None):
+            timer.cancel()
+
+
+def _sizes(join: m.Join) -> str:
+    return f"sizes {join.min_size} to {join.max_size}" if join.rank is None else f"size {join.max_size}"
+
+
+def check_join(join: m.Join) -> None:
+    if not 1 <= join.min_size <= join.max_size <= 2**20:
+        raise refusal(Code.INVALID, f"a group cannot have {_sizes(join)}")
+    if join.rank is not None and not (0 <= join.rank < join.max_size == join.min_size):
+        raise refusal(Code.INVALID, f"rank {join.rank} does not fit a group of {_sizes(join)}")

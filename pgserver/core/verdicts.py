@@ -1,0 +1,142 @@
+"""From what the ranks have reported to words and blame. Pure functions."""
+
+from collections.abc import Iterable, Mapping, Sequence
+
+from pgproto import messages as m
+from pgproto.errors import Cause
+from pgproto.schema import Ranks
+from pgproto.text import duration, name_ranks, parse_ranges, printable, ranges
+from pgserver.core.member import Member
+
+Place = tuple[str, int | None]  # a lane and a sequence number in it
+SHOWN = 4  # ranks or cases spelled out in one message
+
+
+def title(step: m.Step) -> str:
+    """Such as `all_reduce #118 'loss' on channel 'metrics'`."""
+    words = [step.signature.get("operation", "an operation")]
+    if step.seq is not None:
+        words.append(f"#{step.seq}")
+    if "tag" in step.signature:
+        words.append(f"with tag {step.signature['tag']}")
+    if "label" in step.signature:
+        words.append(step.signature["label"])
+    if step.lane:
+        words.append(f"on {step.lane}")
+    return printable(" ".join(words), 300)
+
+
+def steps_at(members: Sequence[Member], place: Place) -> dict[int, m.Step]:
+    """What each rank that got there called at `place`."""
+    return {
+        rank: step
+        for rank, member in enumerate(members)
+        for step in (*member.report.history, *member.report.waiting)
+        if (step.lane, step.seq) == place
+    }
+
+
+def absent_from(members: Sequence[Member], step: m.Step) -> list[int]:
+    """The ranks that `step` needs, and that are not known to have got that far."""
+    needed = parse_ranges(step.ranks, len(members))
+    if step.seq is None:
+        return needed
+    return [rank for rank in needed if not _has_reached(members[rank].report, step.lane, step.seq)]
+
+
+def _has_reached(report: m.Report, lane: str, seq: int) -> bool:
+    steps = (*report.waiting, *report.history)
+    return any(step.lane == lane and step.seq is not None and step.seq >= seq for step in steps)
+
+
+def whereabouts(members: Sequence[Member], ranks: Sequence[int], gone: Mapping[int, str]) -> str:
+    """What the first few of `ranks` were last known to do."""
+    sentences = [f"{members[rank]} {gone.get(rank) or _doing(members[rank])}" for rank in ranks[:SHOWN]]
+    if len(ranks) > SHOWN:
+        sentences.append(f"also absent: {name_ranks(ranks[SHOWN:])}")
+    return "; ".join(sentences)
+
+
+def _doing(member: Member) -> str:
+    report = member.report
+    if not member.session.connected:
+        return "is not connected to the daemon"
+    if report.waiting:
+        return f"is in {title(report.waiting[0])} at {printable(report.waiting[0].site, 200)}"
+    if report.history:
+        return f"last finished {title(report.history[-1])} at {printable(report.history[-1].site, 200)}"
+    return "has started no operation" if report.inquiry else "does not answer"
+
+
+def waits(members: Sequence[Member], gone: Mapping[int, str], now: float) -> list[str]:
+    """A sentence for each operation that ranks wait in, the longest wait first."""
+    cases: dict[tuple[Place, str], dict[int, tuple[float, m.Step]]] = {}
+    for rank, member in enumerate(members):
+        for step in member.report.waiting if rank not in gone else ():
+            key = ((step.lane, step.seq), step.ranks if step.seq is not None else title(step) + step.ranks)
+            cases.setdefault(key, {})[rank] = (step.age + now - member.reported, step)
+    ordered = [(*max(case.values(), key=lambda pair: pair[0]), case) for case in cases.values()]
+    ordered.sort(key=lambda entry: -entry[0])
+    sentences = []
+    for waited, step, case in ordered[:SHOWN]:
+        verb = "has" if len(case) == 1 else "have"
+        absent = absent_from(members, step)
+        reason = whereabouts(members, absent, gone) if absent else "every rank has arrived"
+        sentences.append(f"{name_ranks(case)} {verb} waited {duration(waited)} in {title(step)}; {reason}")
+    return sentences
+
+
+def peer_failure(member: Member, deed: str, text: str | None = None) -> m.Ended:
+    assert member.rank is not None
+    endpoint = member.join.endpoint
+    return m.Ended(
+        Cause.PEER.value,
+        f"{member} {deed}",
+        ranks=Ranks(str(member.rank)),
+        host=endpoint.host,
+        pid=endpoint.pid,
+        text=text,
+    )
+
+
+def mismatch(
+    members: Sequence[Member], steps: Mapping[int, m.Step], ignore: Iterable[str] = ()
+) -> m.Ended | None:
+    """The disagreement among `steps`, by rank, if there is one."""
+    fields = dict.fromkeys(name for step in steps.values() for name in step.signature if name not in ignore)
+    for field in fields:
+        parties: dict[str, list[int]] = {}
+        for rank, step in sorted(steps.items()):
+            parties.setdefault(step.signature.get(field, "None"), []).append(rank)
+        if len(parties) > 1:
+            break
+    else:
+        return None
+    ordered = sorted(parties.items(), key=lambda party: -len(party[1]))
+    tie = len(ordered[0][1]) == len(ordered[1][1])
+    lines = [f"ranks disagree on the {printable(field, 40)} of {title(steps[ordered[0][1][0]])}:"]
+    for value, ranks in ordered[: 2 * SHOWN]:
+        who = members[ranks[0]] if len(ranks) == 1 else name_ranks(ranks)
+        sites = sorted({printable(steps[rank].site, 200) for rank in ranks})
+        verb = "called" if field == "operation" else "passed"
+        lines.append(f"  {who} {verb} {printable(value, 300)} at {', '.join(sites[:SHOWN])}")
+    return m.Ended(
+        Cause.MISMATCH.value,
+        "\n".join(lines),
+        ranks=Ranks(ranges(rank for _, ranks in ordered[0 if tie else 1 :] for rank in ranks)),
+        differing=field,
+        values={value: Ranks(ranges(ranks)) for value, ranks in ordered},
+    )
+
+
+def differences(members: Sequence[Member]) -> dict[str, dict[str, Ranks]]:
+    """The settings that are not the same on all ranks: name -> value -> ranks."""
+    first = members[0].join.settings
+    names = {name for member in members for name, _ in member.join.settings.items() ^ first.items()}
+    found = {}
+    for name in sorted(names)[: 4 * SHOWN]:
+        parties: dict[str, list[int]] = {}
+        for rank, member in enumerate(members):
+            parties.setdefault(member.join.settings.get(name, "unset"), []).append(rank)
+        found[name] = {value: Ranks(ranges(ranks)) for value, ranks in list(parties.items())[:SHOWN]}
+    return found

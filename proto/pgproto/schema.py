@@ -1,0 +1,99 @@
+"""Turns dataclasses into msgpack maps and back, checking each field against its annotation."""
+
+import dataclasses
+import functools
+import math
+import types
+import typing
+from collections.abc import Callable
+from typing import Any, NewType, TypeVar
+
+from pgproto.errors import ProtocolError
+from pgproto.text import is_ranges
+
+T = TypeVar("T")
+Reader = Callable[[Any], Any]
+
+Ranks = NewType("Ranks", str)  # a set of ranks, as `pgproto.text.ranges` writes it
+NO_RANKS = Ranks("")
+
+
+def to_fields(record: Any) -> dict[str, Any]:
+    """The map for one record. Fields at their default are left out."""
+    return {
+        name: value
+        for name, default in _defaults(record.__class__)
+        if (value := getattr(record, name)) != default or type(value) is not type(default)
+    }
+
+
+def from_fields(kind: type[T], fields: Any) -> T:
+    """Build a record from a decoded map. Unknown fields are skipped: a later release may add some."""
+    if type(fields) is not dict:
+        raise ProtocolError(f"{kind.__name__} must be a map, not {type(fields).__name__}")
+    readers = _readers(kind)  # type: ignore[arg-type]
+    values = {}
+    for name, value in fields.items():
+        if reader := readers.get(name):
+            try:
+                values[name] = reader(value)
+            except ProtocolError as error:
+                raise ProtocolError(f"{kind.__name__}.{name}: {error}") from None
+    try:
+        return kind(**values)
+    except TypeError as error:
+        raise ProtocolError(str(error)) from None
+
+
+@functools.cache
+def _defaults(kind: type) -> list[tuple[str, Any]]:
+    return [
+        (field.name, field.default_factory() if callable(field.default_factory) else field.default)
+        for field in dataclasses.fields(kind)
+    ]
+
+
+@functools.cache
+def _readers(kind: type) -> dict[str, Reader]:
+    hints = typing.get_type_hints(kind)
+    return {field.name: _reader(hints[field.name]) for field in dataclasses.fields(kind)}
+
+
+def _reader(annotation: Any) -> Reader:
+    origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
+    if annotation is Any:
+        return lambda value: value
+    if annotation is float:
+        return _read_seconds
+    if annotation is Ranks:
+        return _read_ranks
+    if origin in (types.UnionType, typing.Union):
+        present = _reader(arguments[0])
+        return lambda value: None if value is None else present(value)
+    if origin is list:
+        item = _reader(arguments[0])
+        return lambda value: [item(each) for each in _exactly(list, value)]
+    if origin is dict:
+        key, item = map(_reader, arguments)
+        return lambda value: {key(name): item(each) for name, each in _exactly(dict, value).items()}
+    if isinstance(annotation, type) and dataclasses.is_dataclass(annotation):
+        return functools.partial(from_fields, annotation)
+    return functools.partial(_exactly, annotation)
+
+
+def _exactly(kind: type[T], value: Any) -> T:
+    if type(value) is not kind:
+        raise ProtocolError(f"expected {kind.__name__}, got {type(value).__name__}")
+    return value
+
+
+def _read_seconds(value: Any) -> float:
+    if type(value) not in (int, float) or math.isnan(value) or value < 0:
+        raise ProtocolError("expected a number of seconds")
+    return float(value)
+
+
+def _read_ranks(value: Any) -> str:
+    if not is_ranges(_exactly(str, value)):
+        raise ProtocolError("expected ranks such as 0-2,7")
+    return str(value)
