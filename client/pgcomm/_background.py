@@ -88,7 +88,9 @@ class Task(Work[T]):
 
     __slots__ = ("_background", "_task", "_undo")
 
-    def __init__(self, coroutine: Coroutine[Any, Any, T], undo: Callable[[T], Work[Any]] | None = None) -> None:
+    def __init__(
+        self, coroutine: Coroutine[Any, Any, T], undo: Callable[[T], Work[Any]] | None = None
+    ) -> None:
         super().__init__()
         self._undo = undo
         self._background = Background.acquire()

@@ -24,7 +24,9 @@ M = TypeVar("M", bound=m.Message)
 
 GRACE = 2.0  # for the daemon to confirm a withdrawal or a goodbye
 BACKOFF = (0.02, 1.0)  # between attempts to connect: the first pause and the longest
-_jitter = random.SystemRandom()  # the global generator is the application's, and often seeded alike on all ranks
+_jitter = (
+    random.SystemRandom()
+)  # the global generator is the application's, and often seeded alike on all ranks
 
 
 @dataclass(slots=True)
@@ -83,7 +85,9 @@ class Session:
 
     def unreachable(self) -> ServerError:
         advice = "" if self._opened.done() else ". Start pgserver there, or correct the address (PGCOMM_URL)"
-        return ServerError(f"cannot reach the daemon at {self.address}: {self._trouble}{advice}", address=self.address)
+        return ServerError(
+            f"cannot reach the daemon at {self.address}: {self._trouble}{advice}", address=self.address
+        )
 
     def notify(self, message: m.Message) -> None:
         """Send a notice, which has no reply and is lost if there is no connection."""
@@ -98,7 +102,9 @@ class Session:
             request.reply.set_result(restate(self.failure))
         elif len(frame) - 4 > self.welcome.max_frame:
             limit = self.welcome.max_frame
-            complaint = f"this request has {len(frame)} bytes; the daemon at {self.address} takes {limit} at most"
+            complaint = (
+                f"this request has {len(frame)} bytes; the daemon at {self.address} takes {limit} at most"
+            )
             request.reply.set_result(LimitError(complaint, address=self.address))
         else:
             self._pending[request_id] = request
@@ -209,7 +215,9 @@ class Session:
                     continue
                 try:
                     if not isinstance(greeting, m.Welcome):
-                        refused = greeting if isinstance(greeting, m.Refused) else m.Refused("", greeting.kind)
+                        refused = (
+                            greeting if isinstance(greeting, m.Refused) else m.Refused("", greeting.kind)
+                        )
                         return self._fail(from_refusal(refused, self.address))
                     await self._use(connection, greeting)
                 finally:

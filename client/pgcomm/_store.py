@@ -52,9 +52,15 @@ class Store:
         self._tasks: dict[asyncio.Task[Any], bool] = {}  # -> whether closing waits for it
 
     def set(
-        self, key: str, value: Value, ttl: float | None = None, ephemeral: bool = False, *, timeout: float | None = None
+        self,
+        key: str,
+        value: Value,
+        ttl: float | None = None,
+        ephemeral: bool = False,
+        *,
+        timeout: float | None = None,
     ) -> Work[None]:
-        """Set a key. It goes after `ttl` seconds, and if `ephemeral`, when this client closes or falls silent.
+        """Set a key. It goes after `ttl` seconds or, if `ephemeral`, when this client closes or is lost.
 
         If cancelled, it may or may not have happened.
         """
@@ -135,7 +141,7 @@ class Store:
         return self._ask(m.Push(text(queue, "queue"), _bytes(item), scope=self._scope), timeout)
 
     def pop(self, queue: str, timeout: float | None = None) -> Work[bytes]:
-        """Take the oldest item of a queue, once there is one. Cancelling loses no item and keeps their order."""
+        """Take the oldest item of a queue, once there is one. Cancelling loses and reorders nothing."""
         request, patience = m.Pop(text(queue, "queue"), self._scope), self._patience(timeout)
         taken: list[m.Item] = []
 
@@ -241,7 +247,9 @@ class Watch:
         self._polling = asyncio.Lock()
         self._opening = store._ask(m.Watch(self._id, prefix, store._scope), None)
         session = store._session
-        self._unwatch = weakref.finalize(self, session.background.call, session.send, m.Unwatch(self._id, store._scope))
+        self._unwatch = weakref.finalize(
+            self, session.background.call, session.send, m.Unwatch(self._id, store._scope)
+        )
         self._unwatch.atexit = False
 
     def __aiter__(self) -> "Watch":

@@ -156,7 +156,7 @@ class Work(Coroutine[Any, Any, T], Generic[T]):
 
         def wake() -> None:
             with contextlib.suppress(RuntimeError):  # the loop has closed
-                loop.call_soon_threadsafe(lambda: future.done() or future.set_result(None))
+                loop.call_soon_threadsafe(_resolve, future)
 
         self._when_done(wake)
         yield from future.__await__()
@@ -226,6 +226,11 @@ class Work(Coroutine[Any, Any, T], Generic[T]):
         waiting_on = step(run)
         self._runs[task] = run
         return waiting_on
+
+
+def _resolve(future: asyncio.Future[None]) -> None:
+    if not future.done():
+        future.set_result(None)
 
 
 def finished(value: T) -> Work[T]:

@@ -131,7 +131,9 @@ class Group:
         if challenge is not None and challenge.alive is None and self._clock.now >= challenge.deadline:
             rivals, challenge.rivals = challenge.rivals, []
             for silent in rivals:
-                self.expel(silent, f"did not answer for {duration(GRACE)} when another process took its place")
+                self.expel(
+                    silent, f"did not answer for {duration(GRACE)} when another process took its place"
+                )
             self._claims[member] = challenge = None
         rival, complaint = self._obstacle(member)
         if rival is None:

@@ -110,5 +110,7 @@ def _describe_ending(ending: Ending) -> dict[str, Any]:
         "at": ending.at,
         "cause": reason.cause,
         "ranks": reason.ranks,
+        "host": reason.host,
+        "pid": reason.pid,
         "message": reason.message,
     }

@@ -1,6 +1,7 @@
 """One key space: values, queues, barriers and watches, and the requests that wait on them."""
 
 import heapq
+import itertools
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -110,8 +111,7 @@ class Store:
         for key in list(self.entries):
             self._unlink(key)
         waiting = [reader.request for readers in self._readers.values() for reader in readers]
-        for requests in (*self._poppers.values(), *self._barriers.values()):
-            waiting.extend(requests)
+        waiting += itertools.chain(*self._poppers.values(), *self._barriers.values())
         for request in waiting + self.watches.polls():
             request.answer(reply)
 
