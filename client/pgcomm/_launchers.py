@@ -137,3 +137,8 @@ def local_rank() -> int:
     """This process's number among those of its host; 0 where the launcher gives none."""
     variable = (_innermost() or _TORCHRUN).local_rank
     return _number(variable) if variable and _get(variable) else 0
+
+
+def has_rank() -> bool:
+    """Whether a launcher started this process as one of its ranks."""
+    return _innermost() is not None

@@ -17,7 +17,9 @@ import sys
 from collections.abc import Sequence
 from typing import TypeAlias
 
+from pgcomm._errors import Error
 from pgproto import __version__
+from pgproto.text import printable
 
 Subparsers: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
 
@@ -43,7 +45,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         # Python flushes once more at exit, and would complain then.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 128 + signal.SIGPIPE
-    except (ValueError, OSError) as error:
-        print(f"pgcomm: {' '.join(str(error).splitlines()) or type(error).__name__}", file=sys.stderr)
+    except (Error, ValueError, OSError) as error:
+        message = " ".join(str(error).splitlines()) or type(error).__name__
+        print(f"pgcomm: {printable(message)}", file=sys.stderr)
         return 1
     return int(status or 0)

@@ -1,0 +1,121 @@
+"""A small process that runs one command and sees to it that nothing the command started outlives it.
+
+It is a process of its own because a launcher that gets SIGKILL can clean up nothing. It is run by path, with
+the standard library only, to start fast. Its one argument is a socket to the launcher:
+
+- in: the command as a line of JSON (so that `pkill -f train.py` misses this process), then one byte for
+  each signal to pass on. The end of the stream means that the launcher is gone.
+- out: a line with the command's pid, and later one with its return code. It closes when all is cleaned up.
+"""
+
+import contextlib
+import ctypes
+import json
+import os
+import select
+import signal
+import socket
+import subprocess
+import sys
+import time
+from collections import defaultdict
+
+PR_SET_PDEATHSIG = 1
+PR_SET_CHILD_SUBREAPER = 36
+
+# Between SIGTERM and SIGKILL. Helpers such as multiprocessing's resource tracker need a moment to tidy up.
+LEFTOVER_GRACE = 2.0
+
+
+def prctl(option: int, value: int) -> None:
+    libc = ctypes.CDLL(None, use_errno=True)
+    if libc.prctl(option, *map(ctypes.c_ulong, (value, 0, 0, 0))) != 0:
+        raise OSError(ctypes.get_errno(), f"prctl({option}) failed")
+
+
+def descendants() -> list[int]:
+    children = defaultdict(list)
+    for pid in filter(str.isdigit, os.listdir("/proc")):
+        with contextlib.suppress(OSError, IndexError), open(f"/proc/{pid}/stat", "rb") as stat:
+            parent = stat.read().rpartition(b")")[2].split()[1]
+            children[int(parent)].append(int(pid))
+    found = children.pop(os.getpid(), [])
+    for process in found:
+        found.extend(children.pop(process, []))
+    return found
+
+
+def signal_descendants(number: int) -> None:
+    for pid in descendants():
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.kill(pid, number)
+
+
+def reap(return_codes: dict[int, int]) -> bool:
+    """Collect the children that have ended. True if others are still running."""
+    while True:
+        try:
+            pid, status = os.waitpid(-1, os.WNOHANG)
+        except ChildProcessError:
+            return False
+        if pid == 0:
+            return True
+        return_codes[pid] = os.waitstatus_to_exitcode(status)
+
+
+def end_descendants() -> None:
+    if not reap({}):
+        return
+    signal_descendants(signal.SIGTERM)
+    signal_descendants(signal.SIGCONT)
+    deadline = time.monotonic() + LEFTOVER_GRACE
+    while reap({}):
+        if time.monotonic() > deadline:
+            signal_descendants(signal.SIGKILL)
+        time.sleep(0.02)
+
+
+def keep(launcher: socket.socket) -> None:
+    # Orphans become our children, even those that left the session, so none can hide.
+    prctl(PR_SET_CHILD_SUBREAPER, 1)
+    signalled, wakeup = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+    signal.set_wakeup_fd(wakeup)
+    # A scheduler signals every process of a job, and we have to be the last to go.
+    for name in ("SIGCHLD", "SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2"):
+        signal.signal(signal.Signals[name], lambda *_: None)
+
+    with launcher.makefile("rb", buffering=0) as lines:  # a buffer would swallow early signals
+        request = lines.readline()
+    if not request.endswith(b"\n"):
+        return
+    child = subprocess.Popen(
+        json.loads(request), process_group=0, preexec_fn=lambda: prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
+    )
+    launcher.sendall(b"%d\n" % child.pid)
+
+    while True:
+        readable, _, _ = select.select([launcher.fileno(), signalled], [], [])
+        if signalled in readable:
+            os.read(signalled, 4096)
+            return_codes: dict[int, int] = {}
+            reap(return_codes)
+            if child.pid in return_codes:
+                launcher.sendall(b"%d\n" % return_codes[child.pid])
+                return
+        if launcher.fileno() in readable:
+            numbers = launcher.recv(64)
+            if not numbers:
+                return
+            for number in numbers:
+                with contextlib.suppress(ProcessLookupError):
+                    os.killpg(child.pid, number)
+
+
+if __name__ == "__main__":
+    # The duplicate has a low number, as `select` needs.
+    with socket.socket(fileno=int(sys.argv[1])) as inherited, inherited.dup() as connection:
+        try:
+            with contextlib.suppress(ConnectionError):
+                keep(connection)
+        finally:
+            end_descendants()
