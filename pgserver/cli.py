@@ -3,10 +3,8 @@
 import argparse
 import asyncio
 import logging
-import os
 import resource
 import signal
-import socket
 import sys
 from collections.abc import Sequence
 
@@ -15,7 +13,12 @@ import uvloop
 import pgproto
 from pgproto.address import Address, is_loopback, parse_address
 from pgproto.limits import DEFAULT_HOST, DEFAULT_PORT
-from pgserver.shell import Connection, Shell
+from pgserver.core.access import Access
+from pgserver.core.limits import Limits
+from pgserver.service import StartError
+from pgserver.services import SERVICES
+from pgserver.shell import Shell, bind
+from pgserver.tokens import read_tokens
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -27,40 +30,39 @@ def main(argv: Sequence[str] | None = None) -> int:
         default=f"{DEFAULT_HOST}:{DEFAULT_PORT}",
         help="where to listen; port 0 picks a free one (default: %(default)s)",
     )
+    parser.add_argument("--token-file", metavar="FILE", help="admit only the tokens in this file")
+    parser.add_argument(
+        "--allow-anonymous", action="store_true", help="listen beyond loopback without tokens"
+    )
+    for service in SERVICES:
+        service.add_flags(parser)
     options = parser.parse_args(argv)
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
-    try:
-        address = parse_address(options.listen)
-        listener = _bind(address)
-    except ValueError as error:
-        print(f"pgserver: {error}", file=sys.stderr)
-        return 2
-    except OSError as error:
-        print(f"pgserver: cannot listen on {address}: {error.strerror}; change --listen", file=sys.stderr)
-        return 1
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-    uvloop.run(_serve(listener, address.host))
+    try:
+        uvloop.run(_serve(options, parse_address(options.listen)))
+    except (StartError, ValueError) as error:
+        print(f"pgserver: {error}", file=sys.stderr)
+        return 1
     return 0
 
 
-def _bind(address: Address) -> socket.socket:
-    family, _, _, _, where = socket.getaddrinfo(address.host, address.port, type=socket.SOCK_STREAM)[0]
-    try:
-        return socket.create_server(where, family=family, dualstack_ipv6=where[0] == "::")
-    except OSError as error:
-        raise OSError(error.errno, os.strerror(error.errno or 0)) from None
-
-
-async def _serve(listener: socket.socket, host: str) -> None:
+async def _serve(options: argparse.Namespace, address: Address) -> None:
     loop = asyncio.get_running_loop()
     stop = asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         loop.add_signal_handler(number, stop.set)
+    access = Access(read_tokens(options.token_file) if options.token_file else None)
+    listener = bind(address)
     bound, port = listener.getsockname()[:2]
-    shell = Shell(public=not is_loopback(bound))
-    server = await loop.create_server(lambda: Connection(shell), sock=listener, backlog=socket.SOMAXCONN)
-    print(f"pgserver listening on {Address(host, port)}", flush=True)
+    shell = Shell(Address(address.host, port), not is_loopback(bound), Limits(), access)
+    shell.services = [service(shell, options) for service in SERVICES]
+    for service in shell.services:
+        await service.start()
+    await shell.listen(listener)
+    print(f"pgserver listening on {shell.address}", flush=True)
     await stop.wait()
-    server.close()
     shell.close()
+    for service in shell.services:
+        await service.stop()

@@ -1,19 +1,20 @@
 """Connects the core to sockets and to real time."""
 
 import asyncio
-import logging
 import os
+import socket
+import ssl
 import time
-from typing import cast
 
+from pgproto.address import Address
 from pgproto.errors import ProtocolError
-from pgproto.framing import MAGIC, PREAMBLE, Decoder, encode
-from pgproto.limits import MAX_HELLO
+from pgserver.connection import Accept, Connection
+from pgserver.core.access import Access
+from pgserver.core.counters import Counters
 from pgserver.core.daemon import Daemon
+from pgserver.core.limits import Limits
+from pgserver.service import Service, StartError
 
-log = logging.getLogger("pgserver")
-
-HANDSHAKE_TIMEOUT = 10.0
 LONGEST_NAP = 0.1
 PAUSE = 0.3  # a tick this late means that the daemon itself was stopped or starved
 
@@ -21,33 +22,59 @@ PAUSE = 0.3  # a tick this late means that the daemon itself was stopped or star
 class Shell:
     """Feeds the core and carries out its output."""
 
-    def __init__(self, public: bool) -> None:
+    def __init__(self, address: Address, public: bool, limits: Limits, access: Access) -> None:
+        self.address = address
+        self.public = public
+        self.limits = limits
+        self.access = access
+        self.tls: ssl.SSLContext | None = None
+        self.counters = Counters()
+        self.services: list[Service] = []
+        self.connections: set[Connection] = set()
+        self.serving = True
+        self.trouble: str | None = None
+        self._servers: list[asyncio.Server] = []
         self._loop = asyncio.get_running_loop()
         self._epoch = time.time() - time.monotonic()
-        self.daemon = Daemon(self.now(), os.urandom(32), public)
-        self.connections: set[Connection] = set()
+        self.daemon = Daemon(self.now(), os.urandom(32), public, limits, access, self.counters)
         self._due = self.now()
         self._timer = self._loop.call_later(0, self._tick)
 
     def now(self) -> float:
         return self._epoch + time.monotonic()
 
+    async def listen(self, listener: socket.socket, accept: Accept | None = None) -> asyncio.Server:
+        """Serve a socket from `bind`. Without `accept`, each connection's first byte picks its service."""
+        server = await self._loop.create_server(
+            lambda: Connection(self, accept), sock=listener, backlog=socket.SOMAXCONN
+        )
+        self._servers = [*filter(lambda each: each.is_serving(), self._servers), server]
+        return server
+
+    def service_for(self, opening: bytes) -> Accept:
+        for service in self.services:
+            if opening[0] in service.first_bytes:
+                return service.accept
+        raise ProtocolError(f"it speaks no protocol of this daemon (it began with {opening[:8]!r})")
+
     def flush(self) -> None:
-        for connection, request_id, message in self.daemon.outbox:
-            target = cast(Connection, connection)
-            if message is None:
-                target.close()
-            else:
-                target.write(encode(request_id, message))
-        self.daemon.outbox.clear()
+        outbox = self.daemon.outbox
+        while outbox:
+            peer, request_id, message = outbox.popleft()
+            peer.deliver(request_id, message)
         if self.daemon.clock.next_deadline < self._due:
             self._timer.cancel()
             self._nap()
 
+    def flush_soon(self) -> None:
+        self._loop.call_soon(self.flush)
+
     def close(self) -> None:
         self._timer.cancel()
+        for server in self._servers:
+            server.close()
         for connection in list(self.connections):
-            connection.transport.abort()
+            connection.abort()
 
     def _nap(self) -> None:
         now = self.now()
@@ -65,52 +92,11 @@ class Shell:
             self.flush()
 
 
-class Connection(asyncio.Protocol):
-    """One client's connection, speaking the pgcomm protocol."""
-
-    transport: asyncio.Transport
-
-    def __init__(self, shell: Shell) -> None:
-        self._shell = shell
-        self._decoder = Decoder(MAX_HELLO)
-        self._fresh = True
-
-    def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        self.transport = cast(asyncio.Transport, transport)
-        self._shell.connections.add(self)
-        self._handshake = asyncio.get_running_loop().call_later(HANDSHAKE_TIMEOUT, self.transport.abort)
-
-    def data_received(self, data: bytes) -> None:
-        daemon, now = self._shell.daemon, self._shell.now()
-        if self._fresh and data[0] == MAGIC[0]:
-            self.write(PREAMBLE)
-        self._fresh = False
-        self._decoder.feed(data)
-        try:
-            while not self.transport.is_closing() and (frame := self._decoder.next_frame()):
-                daemon.receive(self, frame, now)
-                if self._decoder.max_frame == MAX_HELLO and daemon.greeted(self):
-                    self._decoder.max_frame = daemon.max_frame
-                    self._handshake.cancel()
-                self._shell.flush()
-        except ProtocolError as error:
-            log.warning(
-                "dropped the connection from %s: %s", self.transport.get_extra_info("peername"), error
-            )
-            self.close()
-
-    def connection_lost(self, exc: Exception | None) -> None:
-        self._handshake.cancel()
-        self._shell.connections.discard(self)
-        self._shell.daemon.disconnected(self, self._shell.now())
-        self._shell.flush()
-
-    def write(self, data: bytes) -> None:
-        if not self.transport.is_closing():
-            self.transport.write(data)
-
-    def close(self) -> None:
-        """Send what is queued and hang up. A client that does not read is cut off in the end."""
-        self.transport.close()
-        self._handshake.cancel()
-        self._handshake = asyncio.get_running_loop().call_later(HANDSHAKE_TIMEOUT, self.transport.abort)
+def bind(address: Address) -> socket.socket:
+    """Raises StartError."""
+    try:
+        family, _, _, _, where = socket.getaddrinfo(address.host, address.port, type=socket.SOCK_STREAM)[0]
+        return socket.create_server(where, family=family, dualstack_ipv6=where[0] == "::")
+    except OSError as error:
+        cause = error.strerror if isinstance(error, socket.gaierror) else os.strerror(error.errno or 0)
+        raise StartError(f"cannot listen on {address}: {cause}") from None

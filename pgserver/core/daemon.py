@@ -2,45 +2,60 @@
 
 import hmac
 import itertools
-from collections.abc import Callable, Hashable
+from collections import deque
+from collections.abc import Callable
 
 import pgproto
 from pgproto import messages as m
 from pgproto.errors import Code, ProtocolError
 from pgproto.framing import Frame
-from pgproto.limits import FRAME_OVERHEAD, MAX_VALUE
 from pgproto.text import duration, printable
 from pgserver.core import status
+from pgserver.core.access import Access, Rights
 from pgserver.core.clock import Clock
+from pgserver.core.counters import Counters
 from pgserver.core.group import Group
 from pgserver.core.job import Job
-from pgserver.core.session import Output, Refusal, Request, Session, refusal, withdrawn
+from pgserver.core.limits import Limits
+from pgserver.core.session import Output, Peer, Refusal, Request, Session, refusal, withdrawn
 
 LINGER = 900.0  # a silent client can still resume this long after its liveness ran out
 KEPT_FINISHED_JOBS = 256
+_CALL_ID = 2**64
 
 
 class Daemon:
     """Times are seconds since the Unix epoch, on a clock that never goes back."""
 
-    def __init__(self, now: float, seed: bytes, public: bool = False) -> None:
+    def __init__(
+        self,
+        now: float,
+        seed: bytes,
+        public: bool = False,
+        limits: Limits | None = None,
+        access: Access | None = None,
+        counters: Counters | None = None,
+    ) -> None:
+        self.limits = limits or Limits()
+        self.access = access or Access()
+        self.counters = counters or Counters()
         self.clock = Clock(now)
-        self.outbox: list[Output] = []
+        self.outbox: deque[Output] = deque()
         self.jobs: dict[str, Job] = {}
         self.sessions: dict[bytes, Session] = {}
-        self.max_frame = MAX_VALUE + FRAME_OVERHEAD
+        self.max_frame = self.limits.max_frame
         self._seed = seed
         self._secrets = itertools.count()
         self._instance = self._new_secret()[:8].hex()
         self._public = public
-        self._connections: dict[Hashable, Session] = {}
+        self._connections: dict[Peer, Session] = {}
         self._finished: dict[str, None] = {}  # jobs that hold nothing but the record of their endings
         self._explaining: dict[Group, list[Request]] = {}
 
-    def greeted(self, connection: Hashable) -> bool:
+    def greeted(self, connection: Peer) -> bool:
         return connection in self._connections
 
-    def receive(self, connection: Hashable, frame: Frame, now: float) -> None:
+    def receive(self, connection: Peer, frame: Frame, now: float) -> None:
         """Raises ProtocolError if the connection must be dropped."""
         self.clock.now = now
         request_id, message = frame
@@ -64,7 +79,8 @@ class Daemon:
         elif not request_id and not isinstance(message, m.Ack | m.Withdraw | m.Report | m.Gone | m.Heartbeat):
             raise ProtocolError(f"{message.kind} needs a request id")
         else:
-            request = Request(session, request_id, message.once)
+            request = Request(session, request_id, message.once and not session.local)
+            self.counters.requests[message.kind] += 1
             try:
                 reply = self._handle(request, message)
             except Refusal as refused:
@@ -72,11 +88,38 @@ class Daemon:
             if reply is not None:
                 request.answer(reply)
 
-    def disconnected(self, connection: Hashable, now: float) -> None:
+    def open_local(self, connection: Peer, job: str, rights: Rights, now: float) -> Job:
+        """Open a session for a client inside the daemon. Raises Refusal."""
+        self.clock.now = now
+        if job:
+            rights.require(job)
+        session = self._open(m.Hello(job, self._new_secret()), rights)
+        session.local, session.connection = True, connection
+        self._connections[connection] = session
+        return self.jobs[job]
+
+    def call(self, connection: Peer, message: m.Message, now: float) -> m.Message:
+        """Answer a local session's request at once, withdrawing it if it would wait."""
+        if connection not in self._connections:
+            return m.Refused(Code.SESSION_LOST.value, "this session is over")
+        earlier = len(self.outbox)
+        self.receive(connection, Frame(_CALL_ID, message), now)
+        if _CALL_ID in self._connections[connection].waits:
+            self.receive(connection, Frame(0, m.Withdraw(_CALL_ID)), now)
+        for index in reversed(range(earlier, len(self.outbox))):
+            peer, request_id, reply = self.outbox[index]
+            if peer is connection and request_id == _CALL_ID and reply is not None:
+                del self.outbox[index]
+                return reply
+        return m.Ok()  # it was a notice
+
+    def disconnected(self, connection: Peer, now: float) -> None:
         self.clock.now = now
         if session := self._connections.pop(connection, None):
             session.detach()
             self.jobs[session.job].disconnected(session)
+            if session.local:
+                self._end(session)
 
     def tick(self, now: float) -> None:
         self.clock.advance(now)
@@ -86,12 +129,12 @@ class Daemon:
         for session in self.sessions.values():
             session.heard = now
 
-    def describe(self, message: m.Status, then: Callable[[m.Ok], object]) -> None:
+    def _describe(self, message: m.Status, rights: Rights, then: Callable[[m.Ok], object]) -> None:
         """Give `then` the status, once the ranks concerned have said what they are doing."""
         detailed = message.job is not None
 
         def chosen() -> list[Job]:
-            return [job for name, job in sorted(self.jobs.items()) if name and message.job in (None, name)]
+            return [job for job in self._visible(rights) if message.job in (None, job.name)]
 
         def reply() -> None:
             jobs = [status.describe_job(job, self.clock.now, detailed) for job in chosen()]
@@ -99,6 +142,19 @@ class Daemon:
 
         groups = [group for job in chosen() for group in job.groups.values()]
         status.refresh(self.clock, groups, reply, detailed, message.stacks)
+
+    def _visible(self, rights: Rights) -> list[Job]:
+        return [self.jobs[name] for name in sorted(self.jobs) if name and rights.allows(name)]
+
+    def _delete(self, name: str) -> bool:
+        if not name or (job := self.jobs.get(name)) is None:
+            return False
+        for session in list(job.sessions):
+            self._end(session)
+        job.store.close(m.Ok())
+        self.jobs.pop(name, None)
+        self._finished.pop(name, None)
+        return True
 
     def _handle(self, request: Request, message: m.Message) -> m.Message | None:
         session = request.session
@@ -114,9 +170,16 @@ class Daemon:
             case m.Goodbye():
                 request.answer(m.Ok())
                 self._end(session)
+            case m.ListJobs():
+                return m.Ok([job.summary() for job in self._visible(session.rights)])
+            case m.DeleteJob():
+                session.rights.require_admin()
+                return m.Ok(self._delete(message.job))
             case m.Status():
+                if message.job is not None:
+                    session.rights.require(message.job)
                 request.wait(lambda: withdrawn("the ranks have not answered yet"))
-                self.describe(message, request.answer)
+                self._describe(message, session.rights, request.answer)
             case m.Explain():
                 self._explain(request)
             case _:
@@ -138,14 +201,17 @@ class Daemon:
         if len(askers) == 1:
             self.clock.after(0.1, lambda: status.refresh(self.clock, [group], reply, everyone=False))
 
-    def _hello(self, connection: Hashable, request_id: int, hello: m.Hello) -> None:
+    def _hello(self, connection: Peer, request_id: int, hello: m.Hello) -> None:
+        rights = self.access.check(hello.token)
+        if hello.job:
+            rights.require(hello.job)
         if hello.instance not in (None, self._instance):
             raise refusal(
                 Code.SESSION_LOST, "it was restarted and came back empty: it kept no keys or groups"
             )
         session = self.sessions.get(hello.session)
         if session is None:
-            session = self._open(hello)
+            session = self._open(hello, rights)
         elif session.job != hello.job:
             raise refusal(Code.INVALID, "this session belongs to another job")
         self._hang_up(session)
@@ -158,13 +224,13 @@ class Daemon:
         self._check_lease(session)
         self.jobs[session.job].reconnected(session)
 
-    def _open(self, hello: m.Hello) -> Session:
+    def _open(self, hello: m.Hello, rights: Rights) -> Session:
         if hello.instance is not None:
             raise refusal(Code.SESSION_LOST, "it heard nothing from this client for too long, and forgot it")
         if len(hello.session) < 16 or hello.liveness <= 0:
             raise refusal(Code.INVALID, "a session needs an id of 16 bytes or more and a positive liveness")
         session = self.sessions[hello.session] = Session(
-            hello.session, hello.job, hello.liveness, self.outbox
+            hello.session, hello.job, hello.liveness, rights, self.outbox
         )
         if hello.job not in self.jobs:
             self.jobs[hello.job] = Job(self.clock, hello.job, self._new_secret)

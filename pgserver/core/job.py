@@ -41,6 +41,16 @@ class Job:
         self.endings: deque[Ending] = deque(maxlen=KEPT_ENDINGS)
         self._clock = clock
 
+    def summary(self) -> dict[str, object]:
+        return {
+            "name": self.name,
+            "clients": sum(session.connected for session in self.sessions),
+            "groups": len(self.groups),
+            "keys": len(self.store.entries),
+            "bytes": sum(len(key) + len(entry.value) for key, entry in self.store.entries.items()),
+            "expires_in": None,
+        }
+
     def handle(self, request: Request, message: m.Message) -> m.Message | None:
         """Returns the reply, or None if the request waits or has been answered."""
         if isinstance(message, m.StoreRequest):

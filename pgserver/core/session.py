@@ -1,17 +1,27 @@
 """A client as the daemon knows it, across any number of connections."""
 
-from collections.abc import Callable, Hashable
-from typing import NamedTuple
+from collections import deque
+from collections.abc import Callable
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from pgproto.errors import Code
 from pgproto.messages import Message, Refused
 from pgserver.core.clock import Timer
 
+if TYPE_CHECKING:
+    from pgserver.core.access import Rights
+
+
+class Peer(Protocol):
+    """A connection as the core knows it: something to address output to."""
+
+    def deliver(self, request_id: int, message: Message | None) -> None: ...
+
 
 class Output(NamedTuple):
     """Something for the shell to do: send `message`, or close the connection if there is none."""
 
-    connection: Hashable
+    connection: Peer
     id: int
     message: Message | None
 
@@ -37,15 +47,21 @@ class Session:
         "lapsed",
         "lease",
         "liveness",
+        "local",
         "replies",
+        "rights",
         "waits",
     )
 
-    def __init__(self, session_id: bytes, job: str, liveness: float, outbox: list[Output]) -> None:
+    def __init__(
+        self, session_id: bytes, job: str, liveness: float, rights: "Rights", outbox: deque[Output]
+    ) -> None:
+        self.rights = rights
+        self.local = False  # inside the daemon: it ends with its connection, and resends nothing
         self.id = session_id
         self.job = job
         self.liveness = liveness
-        self.connection: Hashable | None = None
+        self.connection: Peer | None = None
         self.heard = 0.0
         self.lapsed = False
         self.lease: Timer | None = None

@@ -42,6 +42,8 @@ class Store:
         self.entries: dict[str, Entry] = {}
         self.queues: dict[str, list[tuple[int, bytes]]] = {}  # heaps of (ticket, item)
         self.watches = Watches()
+        # Called with the name of each key set and each queue pushed to. They must change nothing.
+        self.observers: list[Callable[[str], object]] = []
         self._clock = clock
         self._tickets = 0
         self._owned: dict[Session, dict[str, None]] = {}
@@ -159,6 +161,8 @@ class Store:
 
     def _announce(self, key: str) -> None:
         self.watches.publish(key, self.entries[key].value)
+        for observer in self.observers:
+            observer(key)
         for reader in self._readers.pop(key, ()):
             if reply := self._read(reader):
                 reader.request.answer(reply)
@@ -195,6 +199,8 @@ class Store:
             request.answer(m.Item(message.value, ticket))
         else:
             heapq.heappush(self.queues.setdefault(message.key, []), (ticket, message.value))
+            for observer in self.observers:
+                observer(message.key)
 
     def _pop(self, request: Request, key: str) -> m.Message | None:
         if queue := self.queues.get(key):

@@ -17,6 +17,7 @@ class Code(enum.StrEnum):
     WITHDRAWN = "withdrawn"
     JOIN = "join"
     SESSION_LOST = "session_lost"
+    UNAVAILABLE = "unavailable"
 
 
 class Cause(enum.StrEnum):

@@ -40,6 +40,10 @@ class Decoder:
         self.version: int | None = None
         self._buffer = bytearray()
 
+    @property
+    def buffered(self) -> int:
+        return len(self._buffer)
+
     def feed(self, data: bytes) -> None:
         self._buffer += data
 

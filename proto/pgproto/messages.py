@@ -391,3 +391,14 @@ class Explain(Message):
 class Status(Message):
     job: str | None = None
     stacks: bool = False
+
+
+@dataclass(slots=True)
+class ListJobs(Message):
+    pass
+
+
+@dataclass(slots=True)
+class DeleteJob(Message):
+    once = True
+    job: str
