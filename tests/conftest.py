@@ -1,3 +1,4 @@
+import contextlib
 import itertools
 import os
 
@@ -5,6 +6,7 @@ import hypothesis
 import pytest
 
 from tests.support.daemon import Daemon
+from tests.support.ranks import Process, Ranks
 
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=60
@@ -12,7 +14,7 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("seeded")
 
 for name in list(os.environ):
-    if name.startswith("PGCOMM_") or name in ("RANK", "WORLD_SIZE", "LOCAL_RANK"):
+    if name.startswith(("PGCOMM_", "PGSERVER_")) or name in ("RANK", "WORLD_SIZE", "LOCAL_RANK"):
         del os.environ[name]
 
 _jobs = itertools.count()
@@ -34,3 +36,16 @@ def url(daemon):
 @pytest.fixture
 def job():
     return f"job-{next(_jobs)}"
+
+
+@pytest.fixture
+def spawn():
+    """Makes processes that are killed when the test ends."""
+    with contextlib.ExitStack() as stack:
+        yield lambda **options: stack.enter_context(Process(**options))
+
+
+@pytest.fixture
+def ranks(url, spawn):
+    """`ranks(4)` gives four fresh processes that can run a function as a group."""
+    return lambda size, **options: Ranks(url, [spawn(**options) for _ in range(size)])

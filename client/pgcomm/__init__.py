@@ -1,5 +1,7 @@
 """Collective communication for asyncio programs."""
 
+from pgcomm import blocking
+from pgcomm._channel import Channel
 from pgcomm._errors import (
     AuthError,
     Error,
@@ -14,6 +16,7 @@ from pgcomm._errors import (
     StoreTimeout,
     TransportError,
 )
+from pgcomm._group import Group, Member, join
 from pgcomm._store import Change, Store, connect
 from pgcomm._work import Work
 from pgproto import __version__
@@ -21,12 +24,15 @@ from pgproto import __version__
 __all__ = [
     "AuthError",
     "Change",
+    "Channel",
     "Error",
     "ExpelledError",
+    "Group",
     "GroupError",
     "GroupTimeout",
     "JoinError",
     "LimitError",
+    "Member",
     "MismatchError",
     "PeerError",
     "ServerError",
@@ -35,7 +41,9 @@ __all__ = [
     "TransportError",
     "Work",
     "__version__",
+    "blocking",
     "connect",
+    "join",
 ]
 
 # Tracebacks and documentation then show the names that users write.

@@ -9,7 +9,7 @@ import atexit
 import contextlib
 import os
 import threading
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Generator, Iterator
 from types import TracebackType
 from typing import Any, Generic, Protocol, TypeVar
 
@@ -53,6 +53,16 @@ class Background:
                 self.loop.stop()
                 return
         then()
+
+    @contextlib.contextmanager
+    def held(self) -> Iterator[None]:
+        """Call on this thread, to keep it from ending meanwhile."""
+        with self._lock:
+            self._users += 1
+        try:
+            yield
+        finally:
+            self.release()
 
     def call(self, action: Callable[..., object], *arguments: Any) -> None:
         """Run `action` on this thread, unless that has ended."""
@@ -120,6 +130,20 @@ class Task(Work[T]):
 
     def _take_back(self) -> Work[Any] | None:
         return None if self._undo is None else self._undo(self._value)
+
+
+async def until_done(work: Work[Any]) -> None:
+    """Wait for it on the background thread, without driving it, cancelling it or seeing its error."""
+    if not work.done():
+        await _Sleeper(work)
+
+
+class _Sleeper:
+    def __init__(self, work: Work[Any]) -> None:
+        self._work = work
+
+    def __await__(self) -> Generator[Any, None, None]:
+        return self._work._sleep()
 
 
 class Resource(Protocol):

@@ -237,3 +237,9 @@ def finished(value: T) -> Work[T]:
     work: Work[T] = Work()
     work._succeed(value)
     return work
+
+
+def failed(error: BaseException) -> Work[Any]:
+    work: Work[Any] = Work()
+    work._fail(error)
+    return work

@@ -1,0 +1,178 @@
+"""Arrays of any library, seen in one way."""
+
+import functools
+import sys
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Shape = tuple[int, ...]
+HostArray = NDArray[Any]
+
+_DLPACK_CPU = 1
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Element:
+    """A type of element, under the name that all libraries give it."""
+
+    name: str
+    kind: str  # NumPy's b, i, u, f or c; V for a type that only moves, as bytes
+    storage: np.dtype[Any]  # what NumPy holds it as
+
+
+BFLOAT16 = Element("bfloat16", "f", np.dtype(np.uint16))
+
+
+@functools.lru_cache(256)
+def element_of(dtype: np.dtype[Any]) -> Element:
+    if dtype.hasobject or not dtype.itemsize:
+        raise TypeError(f"arrays of dtype {dtype} cannot travel: use numbers, or the object collectives")
+    if dtype.name == BFLOAT16.name:
+        return BFLOAT16
+    if dtype.kind in "biufc" and issubclass(dtype.type, np.number | np.bool_):
+        return Element(dtype.name, dtype.kind, dtype.newbyteorder("="))
+    return Element(str(dtype), "V", np.dtype((np.void, dtype.itemsize)))
+
+
+@functools.lru_cache(256)
+def element_named(name: str, itemsize: int) -> Element:
+    """For a library with dtypes of its own, such as torch."""
+    if name == BFLOAT16.name:
+        return BFLOAT16
+    if name in np.sctypeDict and name in (np.dtype(name).name, "bool") and np.dtype(name).isbuiltin == 1:
+        return element_of(np.dtype(name))
+    return Element(name, "V", np.dtype((np.void, itemsize)))
+
+
+class Array:
+    """A caller's array. `data` is a view of its memory, and `original` is what the caller gets back."""
+
+    __slots__ = ("data", "element", "original")
+    device = "cpu"
+
+    def __init__(self, data: Any, element: Element, original: Any) -> None:
+        self.data = data
+        self.element = element
+        self.original = original
+
+    def new(self, shape: Shape) -> "Array":
+        """An uninitialised array of the same library, device and dtype."""
+        dtype = self.data.dtype
+        data = np.empty(shape, dtype if dtype.isnative or self.element.kind == "V" else self.element.storage)
+        return Array(data, self.element, data)
+
+    def extent(self) -> HostArray:
+        """A NumPy array over the same addresses, for comparing them. It may not be read."""
+        return self.data  # type: ignore[no-any-return]
+
+
+class _Tensor(Array):
+    __slots__ = ()
+
+    def new(self, shape: Shape) -> Array:
+        return _from_tensor(sys.modules["torch"].empty(shape, dtype=self.original.dtype, device="cpu"))
+
+
+class _Memory:
+    """Describes memory to NumPy, and keeps its owner alive."""
+
+    __slots__ = ("__array_interface__", "owner")
+
+    def __init__(self, interface: dict[str, Any], owner: object) -> None:
+        self.__array_interface__ = interface
+        self.owner = owner
+
+
+def view_at(
+    address: int, shape: Shape, strides: Shape | None, dtype: np.dtype[Any], owner: object
+) -> HostArray:
+    if 0 in shape:
+        return np.empty(shape, dtype)
+    interface = {
+        "data": (address, False),
+        "shape": shape,
+        "strides": strides,
+        "typestr": dtype.str,
+        "version": 3,
+    }
+    return np.asarray(_Memory(interface, owner))
+
+
+def on_host(value: Any) -> Array | None:
+    """`value` as an array in host memory, or None if it is an array somewhere else."""
+    if isinstance(value, np.ndarray | np.generic):
+        if isinstance(value, np.ma.MaskedArray):
+            raise TypeError("a masked array would lose its mask: pass its .data or .filled()")
+        data = np.asarray(value)
+        if isinstance(value, np.generic):
+            data.flags.writeable = False  # a copy: a result written to it would be lost
+    elif (torch := sys.modules.get("torch")) and isinstance(value, torch.Tensor):
+        return _from_tensor(value) if value.is_cpu else None
+    elif hasattr(value, "__cuda_array_interface__"):
+        return None
+    elif hasattr(value, "__dlpack_device__"):
+        if value.__dlpack_device__()[0] != _DLPACK_CPU:
+            return None
+        data = np.from_dlpack(value)
+    else:
+        try:
+            data = np.asarray(memoryview(value))
+        except TypeError:
+            raise TypeError(
+                f"expected a NumPy, CuPy or torch array, not {type(value).__name__}: "
+                "wrap it in numpy.array, or use the object collectives"
+            ) from None
+    return Array(data, element_of(data.dtype), value)
+
+
+def _from_tensor(tensor: Any) -> Array:
+    torch = sys.modules["torch"]
+    if tensor.layout != torch.strided or tensor.is_quantized or tensor.is_nested:
+        raise TypeError("only dense tensors can travel: call to_dense() or dequantize() first")
+    if tensor.is_conj() or tensor.is_neg():
+        raise ValueError("this tensor is a lazy view: call resolve_conj() and resolve_neg() first")
+    itemsize = tensor.element_size()
+    element = element_named(str(tensor.dtype).removeprefix("torch."), itemsize)
+    address = tensor.data_ptr()
+    if tensor.numel() and address == tensor.storage_offset() * itemsize:
+        raise TypeError(f"this {type(tensor).__name__} has no memory of its own: pass the local tensor")
+    strides = None if tensor.is_contiguous() else tuple(stride * itemsize for stride in tensor.stride())
+    # Not tensor.numpy(): that refuses bfloat16, and forbids resizing the storage ever after.
+    data = view_at(address, tuple(tensor.shape), strides, element.storage, tensor.detach())
+    return _Tensor(data, element, tensor)
+
+
+def overlaps_itself(extent: HostArray) -> bool:
+    axes = sorted(
+        (abs(step), count) for step, count in zip(extent.strides, extent.shape, strict=True) if count > 1
+    )
+    reach = extent.itemsize
+    for step, count in axes:
+        if step < reach:
+            break
+        reach += step * (count - 1)
+    else:
+        return False
+    if not extent.size or axes[0][0] < extent.itemsize or extent.size > 2**16:
+        return extent.size > 0
+    # Axes that interleave need not collide.
+    offsets = np.sort(
+        functools.reduce(np.add.outer, (step * np.arange(count) for step, count in axes)), axis=None
+    )
+    return bool((np.diff(offsets) < extent.itemsize).any())
+
+
+def overlap(first: HostArray, second: HostArray) -> bool:
+    try:
+        return bool(np.shares_memory(first, second, max_work=10_000))  # type: ignore[arg-type]
+    except np.exceptions.TooHardError:
+        return True
+
+
+def coincide(first: HostArray, second: HostArray) -> bool:
+    """Whether two arrays of one shape have each element at the same address."""
+    steps = zip(first.strides, second.strides, first.shape, strict=True)
+    return first.ctypes.data == second.ctypes.data and all(a == b or count == 1 for a, b, count in steps)

@@ -1,0 +1,395 @@
+"""Steps the operations of one generation.
+
+A hop between threads costs more than a small collective, so the caller's thread drives: briefly at the
+call, and then while it waits. The background thread takes over what is left, and sleeps on the links'
+descriptors when nothing can move. One thread drives at a time, and nobody ever waits for that right:
+what cannot be done at once goes into the inbox.
+"""
+
+import asyncio
+import contextvars
+import ctypes
+import math
+from collections import deque
+from collections.abc import Callable
+from time import monotonic
+from typing import Any, Protocol
+
+import numpy as np
+
+from pgcomm import _fork
+from pgcomm._background import Background
+from pgcomm._engine.operation import Operation
+from pgcomm._errors import Error, restate
+from pgcomm._links.link import Link
+from pgcomm._steps import Disagreement, LinkFailure, Signal
+from pgcomm._work import TURN, Unseen, Work
+
+SPIN = 200e-6  # how long a driver polls with nothing moving before it sleeps
+EAGER_PASSES = 8  # of those, the polls before it begins to give its core away
+STEPS_AT_CALL = 4
+TICK = 0.001  # how soon the background thread notices work that nobody drives
+ALERT = 0.02  # how long it ticks that fast after the last call
+SLOWEST_TICK = 0.2
+REVIEW = 0.05  # how often deadlines are looked at
+
+_STAMP_MASK = 2**63 - 1
+_give_way = ctypes.CDLL(None).sched_yield  # unlike os.sched_yield in Python 3.11, this frees the GIL
+
+AnyOperation = Operation[Any]
+
+
+class Supervisor(Protocol):
+    """Decides what trouble means. Called by whichever thread drives, so it must not block."""
+
+    def trouble(self, operation: AnyOperation, cause: Disagreement | LinkFailure | TimeoutError) -> None:
+        """The operation cannot go on. It stays pending until `Engine.fail` brings the verdict."""
+
+    def gave_up(self, operation: AnyOperation | None, deed: str) -> Error:
+        """This rank ends the generation. Returns the error for its other operations."""
+
+    def waiting(self, operations: list[AnyOperation], now: float) -> None:
+        """These have started and not ended. Called every so often, and once more when there are none."""
+
+
+class Engine:
+    def __init__(self, background: Background, supervisor: Supervisor) -> None:
+        self.failure: Error | None = None
+        self.unseen: Unseen | None = None
+        self._background = background
+        self._supervisor = supervisor
+        self._driver: dict[None, object] = {}  # a lock that Ctrl-C cannot leave taken
+        self._inbox: deque[tuple[Callable[[Any], object], Any]] = deque()
+        self._pending: dict[AnyOperation, None] = {}
+        self._running: list[AnyOperation] = []
+        self._called_at = self._driven_at = self._review_at = 0.0
+        self._failed = self._alert = self._reviewed_some = False
+        self._watched: list[Link] = []
+        self._timer: asyncio.TimerHandle | None = None
+        self._pause = TICK
+        # Overflow in a reduction must not warn or raise on one rank only, whatever the caller has set.
+        self._context = contextvars.Context()
+        self._context.run(np.seterr, all="ignore")
+        _fork.tell_in_child(self)
+
+    # From any thread
+
+    def pending(self) -> list[AnyOperation]:
+        return list(self._pending)
+
+    def started(self) -> list[AnyOperation]:
+        """The pending operations that do not queue behind another."""
+        return [operation for operation in self.pending() if operation.stuck is not None]
+
+    def submit(self, operation: AnyOperation) -> None:
+        self._pending[operation] = None
+        self._called_at = operation.started
+        if self._inbox or not self._exclusively(self._admit, operation):
+            self._post(self._admit, operation)
+        elif self._running and not self._alert:
+            self._alert = True
+            self._background.call(self._schedule, TICK)
+
+    def drive(self, operation: AnyOperation, until: float) -> None:
+        self._exclusively(self._drive, (operation, until, SPIN))
+        if not operation._done or self._inbox or (self._running and not self._alert):
+            self.wake()
+
+    def interrupt(self, operation: AnyOperation, deed: str) -> None:
+        self._post(self._cancel, (operation, deed))
+
+    def take_back(self, operation: AnyOperation) -> Work[None]:
+        taken_back: Work[None] = Work()
+
+        def act(_: None) -> None:
+            if not self._failed and operation.withdraw is not None and not operation.withdraw():
+                self._give_up(operation, "cancelled")
+            taken_back._succeed(None)
+
+        self._post(act, None)
+        return taken_back
+
+    def fail(self, error: Error) -> None:
+        """End every operation, now and later, with `error`. The first failure stands."""
+        self.failure = self.failure or error
+        self._post(self._finish_what_can_and_fail, None)
+
+    def when_quiet(self, action: Callable[[], object]) -> None:
+        """Run `action` on the background thread, after all that was posted, with no link being watched."""
+
+        def unwatched() -> None:
+            self._unwatch()
+            action()
+            self._attend(0.0)
+
+        self._post(self._background.call, unwatched)
+
+    def wake(self) -> None:
+        self._background.call(self._attend, SPIN)
+
+    def forked(self) -> None:
+        self.failure = Error(_fork.MESSAGE)
+        self._failed = True
+        self.unseen = Unseen(self.failure)
+        self.unseen.error = None
+        for state in (self._driver, self._inbox, self._pending, self._running):
+            state.clear()
+
+    def _post(self, action: Callable[[Any], object], argument: Any) -> None:
+        self._inbox.append((action, argument))
+        self._exclusively(self._empty_inbox, None)
+        if self._inbox or self._running:
+            self.wake()
+
+    def _exclusively(self, action: Callable[[Any], object], argument: Any) -> bool:
+        """Run `action` as the driver, unless there is one."""
+        claim: list[None] = []
+        try:
+            if self._driver.setdefault(None, claim) is not claim:
+                return False
+            self._context.run(action, argument)
+        except BaseException as error:  # Ctrl-C, say, somewhere in the middle of a step
+            if self._driver.get(None) is claim:
+                self._give_up(None, f"was interrupted by {type(error).__name__}")
+            raise
+        finally:
+            if self._driver.get(None) is claim:
+                del self._driver[None]
+        return True
+
+    # As the driver
+
+    def _empty_inbox(self, _: None = None) -> None:
+        while self._inbox:
+            action, argument = self._inbox.popleft()
+            action(argument)
+
+    def _admit(self, operation: AnyOperation) -> None:
+        if operation._done:
+            return
+        if self.failure is not None:
+            self._end(operation, self.failure)
+            return
+        lane = operation.lane
+        if operation.peers is None:
+            operation.seq = lane.next_seq
+            lane.next_seq += 1
+            lane.queue.append(operation)
+            if len(lane.queue) > 1:
+                return
+        self._start(operation)
+        for _ in range(STEPS_AT_CALL):
+            self._step(operation)
+            if operation.stuck is not None or operation._done:
+                break
+        if not operation._done:
+            self._driven_at = operation.started  # an await may follow at once: leave it to that
+
+    def _start(self, operation: AnyOperation) -> None:
+        if operation.seq is not None:
+            operation.lane.wire.stamp = (operation.signature.digest + operation.seq) & _STAMP_MASK
+        self._running.append(operation)
+
+    def _drive(self, job: tuple[AnyOperation | None, float, float]) -> None:
+        """Step all that can run, until `awaited` ends, the time is up, or nothing has moved for `spin`."""
+        awaited, until, spin = job
+        running = self._running
+        idle_since, idle_passes = math.inf, 0
+        while True:
+            if self._inbox:
+                self._empty_inbox()
+            moved = self._pass()
+            if not running or (awaited is not None and awaited._done):
+                return
+            now = self._driven_at = monotonic()
+            if now >= self._review_at:
+                self._review(now)
+            if now >= until:
+                return
+            if moved:
+                idle_since, idle_passes = math.inf, 0
+                continue
+            idle_since = min(idle_since, now)
+            if now - idle_since >= spin:
+                return
+            idle_passes += 1
+            if idle_passes > EAGER_PASSES:
+                if not any(operation.stuck for operation in running):
+                    return  # they wait for the background thread, and spinning would only delay it
+                _give_way()
+
+    def _pass(self) -> bool:
+        running = self._running
+        if len(running) == 1:
+            return self._step(running[0])
+        moved = False
+        for operation in running.copy():
+            if not operation._done and self._step(operation):
+                moved = True
+        return moved
+
+    def _step(self, operation: AnyOperation) -> bool:
+        try:
+            state = next(operation.steps)
+        except StopIteration as stop:
+            self._end(operation, None, stop.value)
+            return True
+        except (Disagreement, LinkFailure) as cause:
+            operation.shielded = False
+            self._hold(operation, cause)
+            return True
+        except Error as error:  # a verdict that the body has learned
+            self.failure = self.failure or error
+            self._end(operation, error)
+            self._fail_all()
+            return True
+        except Exception as error:
+            self._end(operation, error)
+            self._give_up(operation, f"raised {type(error).__name__}: {error}")
+            return True
+        if state is operation.stuck:
+            return state is None
+        if state is Signal.SHIELD:
+            operation.shielded = True
+        elif state is Signal.DETACH:
+            self._leave_lane(operation)
+        else:
+            operation.stuck = state
+        return True
+
+    def _leave_lane(self, operation: AnyOperation) -> None:
+        queue = operation.lane.queue
+        if queue and queue[0] is operation:
+            queue.popleft()
+            if queue and not self._failed:
+                self._start(queue[0])
+
+    def _end(self, operation: AnyOperation, error: BaseException | None, value: Any = None) -> None:
+        if error is None and not operation.cancelled:
+            operation.lane.history.append(
+                (operation.seq, operation.signature, operation.site, operation.started)
+            )
+            operation._succeed(value)
+        else:
+            if not operation.steps.gi_running:  # type: ignore[attr-defined]
+                operation.steps.close()
+            if operation.cancelled or error is None:
+                operation._fail(asyncio.CancelledError())
+            else:
+                if isinstance(error, Error):
+                    error = restate(error, f"{operation.title} failed")
+                self.unseen = self.unseen or Unseen(restate(error) if isinstance(error, Error) else error)
+                operation._fail(error, self.unseen)
+        self._pending.pop(operation, None)
+        if operation in self._running:
+            self._running.remove(operation)
+        self._leave_lane(operation)
+
+    def _hold(self, operation: AnyOperation, cause: Disagreement | LinkFailure | TimeoutError) -> None:
+        if self._failed and not operation.shielded:
+            self._end(operation, self.failure)
+            return
+        self._supervisor.trouble(operation, cause)
+        operation.deadline = math.inf
+        if not operation.shielded and operation in self._running:
+            operation.stuck = ()
+            self._running.remove(operation)
+
+    def _cancel(self, request: tuple[AnyOperation, str]) -> None:
+        operation, deed = request
+        if operation._done:
+            return
+        operation.cancelled = True
+        if operation.withdraw is not None and operation.withdraw():
+            self._end(operation, None)
+        else:
+            self._give_up(operation, deed)
+
+    def _give_up(self, operation: AnyOperation | None, deed: str) -> None:
+        if self.failure is None:
+            self.failure = self._supervisor.gave_up(operation, deed)
+        self._fail_all()
+
+    def _finish_what_can_and_fail(self, _: None) -> None:
+        # What has arrived is sound. An operation that needs no more ends as it did on the other ranks.
+        until = monotonic() + TURN
+        while self._running and not self._failed and self._pass() and monotonic() < until:
+            pass
+        self._fail_all()
+
+    def _fail_all(self) -> None:
+        self._failed = True
+        for operation in self.pending():
+            alive = operation.steps.gi_frame is not None  # type: ignore[attr-defined]
+            if operation._done:
+                self._pending.pop(operation, None)
+            elif not (operation.shielded and alive):
+                self._end(operation, self.failure)
+        self._running[:] = [operation for operation in self._running if not operation._done]
+
+    def _review(self, now: float) -> None:
+        self._review_at = now + REVIEW
+        for operation in self.pending() if not self._failed else ():
+            if operation.deadline > now:
+                self._review_at = min(self._review_at, operation.deadline)
+            elif operation.peers is not None or operation.seq is not None:  # else it is in the inbox
+                self._hold(operation, TimeoutError())
+        started = self.started()
+        if started or self._reviewed_some:
+            self._supervisor.waiting(started, now)
+        self._reviewed_some = bool(started)
+
+    # On the background thread
+
+    def _attend(self, spin: float) -> None:
+        self._unwatch()
+        if spin:
+            self._pause = TICK
+        if not self._exclusively(self._drive_and_park, spin):
+            self._schedule(TICK)
+
+    def _tick(self) -> None:
+        self._timer = None
+        if monotonic() - self._driven_at < TICK and not self._watched:
+            self._schedule(TICK)
+        else:
+            self._attend(0.0)
+
+    def _drive_and_park(self, spin: float) -> None:
+        loop = self._background.loop
+        self._drive((None, monotonic() + TURN, spin))
+        self._driven_at = 0.0
+        self._watched = list({link: None for each in self._running for link in each.stuck or () if link})
+        for link in self._watched:
+            link.watch(loop, self._woken)
+        if self._pass() or self._inbox:  # a peer may have acted just before we began to watch
+            self._unwatch()
+            self._alert = True
+            self._background.call(self._attend, SPIN)
+            return
+        now = monotonic()
+        if now >= self._review_at:
+            self._review(now)
+        if now - self._called_at < ALERT and not self._failed:
+            self._schedule(TICK)
+            return
+        self._alert = False
+        if self._pending or self._reviewed_some:
+            self._pause = min(2 * self._pause, SLOWEST_TICK)
+            deadline = min((operation.deadline for operation in self.pending()), default=math.inf)
+            self._schedule(max(TICK, min(self._pause, math.inf if self._failed else deadline - now)))
+
+    def _woken(self) -> None:
+        self._attend(SPIN)
+
+    def _unwatch(self) -> None:
+        while self._watched:
+            self._watched.pop().unwatch(self._background.loop)
+
+    def _schedule(self, delay: float) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
+        self._alert = delay <= TICK
+        if self._alert:
+            self._pause = TICK
+        self._timer = self._background.loop.call_later(delay, self._tick)

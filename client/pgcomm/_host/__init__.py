@@ -1,0 +1,1 @@
+"""Operations on arrays in host memory. They see links, never sockets."""

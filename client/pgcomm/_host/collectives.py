@@ -1,0 +1,191 @@
+"""Picks the pattern for each collective, by size and topology, over flat contiguous arrays.
+
+The choice depends only on the signature and the topology, so ranks that agree make the same one.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from pgcomm._arrays import HostArray
+from pgcomm._host import algorithms
+from pgcomm._host.algorithms import spans, split
+from pgcomm._host.reductions import Reduction
+from pgcomm._host.staging import copy
+from pgcomm._host.topology import Team, Topology, Tree
+from pgcomm._host.transfer import receive, send
+from pgcomm._links.link import BYTE, CHUNK
+from pgcomm._links.wire import Wire
+from pgcomm._steps import Steps
+
+SMALL = 64 * 1024  # up to here the number of rounds matters more than the bytes
+SMALL_PER_RANK = 4 * 1024  # and a ring needs at least this much in each of its N blocks
+FEW = 8  # up to here one message to each peer beats log N rounds
+
+
+class Collectives:
+    def __init__(self, wire: Wire, topology: Topology) -> None:
+        self.wire = wire
+        self.topology = topology
+        self._small = min(max(SMALL, SMALL_PER_RANK * wire.size), 2**20)
+        # Within a machine a block should stay in the cache. Over a network it should cover the latency.
+        self._block = CHUNK if topology.one_machine else 8 * CHUNK
+
+    def agree(self) -> Steps[None]:
+        return algorithms.agree(self.wire, self.topology.everyone)
+
+    def all_reduce(self, source: HostArray, target: HostArray, reduction: Reduction) -> Steps[None]:
+        wire, topology = self.wire, self.topology
+        if wire.size == 1:
+            return copy(source, target)
+        if source.nbytes > self._small:
+            if topology.mixed and topology.counterparts is not None:
+                return self._ring_all_reduce(
+                    [topology.local, topology.counterparts], source, target, reduction
+                )
+            return self._ring_all_reduce([topology.everyone], source, target, reduction)
+        if reduction.exact and not topology.mixed and not reduction.averages:
+            return algorithms.doubling_all_reduce(wire, topology.everyone, source, target, reduction.fold)
+        return self._small_all_reduce(source, target, reduction)
+
+    def _small_all_reduce(self, source: HostArray, target: HostArray, reduction: Reduction) -> Steps[None]:
+        wire, topology, fold = self.wire, self.topology, reduction.fold
+        if reduction.exact and not topology.mixed:
+            yield from algorithms.doubling_all_reduce(wire, topology.everyone, source, target, fold)
+        else:
+            team = topology.local if reduction.exact else topology.everyone
+            tree = team.binomial_tree(team.members[0])
+            yield from algorithms.tree_reduce(wire, tree, source, target, fold)
+            if reduction.exact and topology.leaders is not None:
+                yield from algorithms.doubling_all_reduce(wire, topology.leaders, target, target, fold)
+            yield from algorithms.tree_broadcast(wire, tree, target)
+        self._finish(target, reduction)
+
+    def _ring_all_reduce(
+        self, teams: Sequence[Team], source: HostArray, target: HostArray, reduction: Reduction
+    ) -> Steps[None]:
+        """Scatter the sums among the first team, finish each part among the next, and gather them again."""
+        team = teams[0]
+        for span in spans(source.size, team.size * self._block // source.itemsize):
+            blocks = split(target[span], team.size)
+            own = blocks[team.index]
+            sources = blocks if source is target else split(source[span], team.size)
+            yield from algorithms.ring_reduce_scatter(self.wire, team, sources, own, reduction.fold)
+            if teams[1:]:
+                yield from self._ring_all_reduce(teams[1:], own, own, reduction)
+            else:
+                self._finish(own, reduction)
+            yield from algorithms.ring_all_gather(self.wire, team, blocks)
+
+    def reduce(
+        self, source: HostArray, target: HostArray | None, reduction: Reduction, root: int
+    ) -> Steps[None]:
+        yield from self.agree()
+        tree = self._tree(root, source.nbytes)
+        for span in spans(source.size, CHUNK // source.itemsize):
+            out = None if target is None else target[span]
+            yield from algorithms.tree_reduce(self.wire, tree, source[span], out, reduction.fold)
+            if out is not None:
+                self._finish(out, reduction)
+
+    def reduce_scatter(self, rows: HostArray, target: HostArray, reduction: Reduction) -> Steps[None]:
+        team = self.topology.everyone
+        if team.size == 1:
+            yield from copy(rows[0], target)
+        elif team.size > 2 and rows.nbytes <= self._small:
+            sums = np.empty(rows.shape, rows.dtype)
+            yield from self.all_reduce(rows.ravel(), sums.ravel(), reduction)
+            target[...] = sums[self.wire.rank]
+        else:
+            for span in spans(target.size, self._block // target.itemsize):
+                blocks = [rows[member, span] for member in team.members]
+                yield from algorithms.ring_reduce_scatter(
+                    self.wire, team, blocks, target[span], reduction.fold
+                )
+                self._finish(target[span], reduction)
+
+    def broadcast(self, data: HostArray, root: int) -> Steps[None]:
+        yield from self.agree()
+        yield from algorithms.tree_broadcast(self.wire, self._tree(root, data.nbytes), data)
+
+    def all_gather(self, source: HostArray, rows: HostArray) -> Steps[None]:
+        if self.wire.size > 3 and rows.nbytes <= self._small:
+            return algorithms.bruck_all_gather(self.wire, self.topology.in_rank_order, source, rows)
+        return self._ring_all_gather(source, list(rows))
+
+    def all_gather_uneven(self, source: HostArray, targets: Sequence[HostArray]) -> Steps[None]:
+        size, longest = self.wire.size, max(map(len, targets))
+        if size * longest > self._small:
+            yield from self._ring_all_gather(source, targets)
+            return
+        rows = np.zeros((size, longest), BYTE)
+        rows[self.wire.rank, : source.size] = source
+        yield from self.all_gather(rows[self.wire.rank], rows)
+        for row, target in zip(rows, targets, strict=True):
+            target[...] = row[: target.size]
+
+    def _ring_all_gather(self, source: HostArray, targets: Sequence[HostArray]) -> Steps[None]:
+        team = self.topology.everyone
+        for span in spans(max(map(len, targets)), self._block):
+            targets[self.wire.rank][span] = source[span]
+            yield from algorithms.ring_all_gather(
+                self.wire, team, [targets[member][span] for member in team.members]
+            )
+            if team.size == 1:
+                yield
+
+    def gather(self, source: HostArray, rows: HostArray | None, root: int) -> Steps[None]:
+        size = self.wire.size
+        if size > FEW and size * source.nbytes <= self._small:
+            yield from self.all_gather(source, np.empty((size, source.size), BYTE) if rows is None else rows)
+            return
+        yield from self.agree()
+        if rows is None:
+            yield from send(self.wire, root, source)
+            return
+        for peer, row in enumerate(rows):
+            yield from copy(source, row) if peer == root else receive(self.wire, peer, row)
+
+    def scatter(self, rows: HostArray | None, target: HostArray, root: int) -> Steps[None]:
+        size = self.wire.size
+        if size > FEW and size * target.nbytes <= self._small:
+            rows = np.empty((size, target.size), BYTE) if rows is None else rows
+            yield from self.broadcast(rows.ravel(), root)
+            target[...] = rows[self.wire.rank]
+            return
+        yield from self.agree()
+        if rows is None:
+            yield from receive(self.wire, root, target)
+            return
+        for span in spans(target.size, self._block):  # in turns, so that all the peers copy at one time
+            for peer, row in enumerate(rows):
+                yield from copy(row[span], target[span]) if peer == root else send(self.wire, peer, row[span])
+            yield
+
+    def all_to_all(self, sources: HostArray, targets: HostArray) -> Steps[None]:
+        if self.wire.size > FEW and sources.nbytes <= SMALL:
+            return algorithms.bruck_all_to_all(self.wire, self.topology.in_rank_order, sources, targets)
+        return self.all_to_all_uneven(list(sources), list(targets))
+
+    def all_to_all_uneven(self, sources: Sequence[HostArray], targets: Sequence[HostArray]) -> Steps[None]:
+        return algorithms.pairwise_all_to_all(self.wire, self.topology.in_rank_order, sources, targets)
+
+    def all_gather_counts(self, count: int) -> Steps[list[int]]:
+        counts = np.empty((self.wire.size, 1), np.int64)
+        yield from self.all_gather(np.array([count], np.int64).view(BYTE), counts.view(BYTE))
+        return [int(each) for each in counts.ravel()]
+
+    def all_to_all_counts(self, counts: Sequence[int]) -> Steps[list[int]]:
+        ours = np.array(counts, np.int64).reshape(-1, 1)
+        theirs = np.empty_like(ours)
+        yield from self.all_to_all(ours.view(BYTE), theirs.view(BYTE))
+        return [int(each) for each in theirs.ravel()]
+
+    def _tree(self, root: int, nbytes: int) -> Tree:
+        team = self.topology.everyone
+        # A chain needs enough chunks to keep all its members busy.
+        return team.chain(root) if nbytes > team.size * CHUNK // 2 else team.binomial_tree(root)
+
+    def _finish(self, sums: HostArray, reduction: Reduction) -> None:
+        if reduction.averages:
+            np.divide(sums, self.wire.size, sums)

@@ -1,0 +1,233 @@
+"""Messages between two ranks, matched by tag and in order.
+
+The sender offers. A small message rides in its offer; a large one follows when the receiver accepts.
+The receiver says nothing until it has a match, so a receive that has none can be taken back.
+"""
+
+import functools
+import struct
+from collections import deque
+from typing import TypeVar
+
+import msgpack
+import numpy as np
+
+from pgcomm._arrays import Array, HostArray
+from pgcomm._host import staging
+from pgcomm._links.link import BYTE, CHUNK, Link
+from pgcomm._links.wire import Wire
+from pgcomm._signature import Signature, Site, describe_site
+from pgcomm._steps import ELSEWHERE, Disagreement, Steps
+
+T = TypeVar("T")
+
+EAGER = 32 * 1024
+
+_OFFER, _ACCEPT, _DATA = 1, 2, 3  # the stamps
+_OFFER_HEAD = struct.Struct(
+    "<qQQI"
+)  # tag, digest, number (0: the data follows here), size of the description
+
+
+class Part:
+    """One send or one receive. The two that match must have the same `signature`."""
+
+    __slots__ = ("array", "done", "flat", "matched", "moved", "offer", "peer", "signature", "tag")
+
+    def __init__(self, array: Array, peer: int, tag: int, signature: Signature) -> None:
+        self.array = array
+        self.peer = peer
+        self.tag = tag
+        self.signature = signature
+        self.flat = staging.flat_view(array, BYTE)
+        self.moved = 0
+        self.matched = self.done = False
+        self.offer: bytes | None = None  # the offer that it matched, if the data came in it
+
+
+class Mailbox:
+    def __init__(self, wire: Wire) -> None:
+        self.wire = wire
+        self._peers: dict[int, _Conversation] = {}
+
+    def exchange(self, sends: list[Part], receives: list[Part], site: Site) -> Steps[None]:
+        """Its first step fixes the order of its parts among all others."""
+        staged = [part for part in receives if part.flat is None]
+        for part in staged:
+            part.flat = staging.blank(part.array, BYTE)
+        for part in sends:
+            self._with(part.peer).offer(part, site)
+        for part in receives:
+            self._with(part.peer).expect(part)
+        for part in sends:
+            if part.flat is None:
+                part.flat = yield from staging.pack(part.array, BYTE)
+        parts, stuck = sends + receives, ELSEWHERE
+        while parts := [part for part in parts if not part.done]:
+            moved = False
+            for part in parts:
+                if not part.done and self._peers[part.peer].pump(part):
+                    moved = True
+            if moved:
+                yield
+                continue
+            links = tuple(self._peers[part.peer].link for part in parts)
+            if links != stuck:
+                stuck = links if any(links) else ELSEWHERE  # type: ignore[assignment]
+            yield stuck
+        for part in staged:
+            assert part.flat is not None
+            yield from staging.unpack(part.flat, part.array)
+
+    def withdraw(self, receives: list[Part]) -> bool:
+        """Undo receives as if they had never been made, if that can still be done."""
+        if not all(self._with(part.peer).can_withdraw(part) for part in receives):
+            return False
+        for part in reversed(receives):
+            self._with(part.peer).withdraw(part)
+        return True
+
+    def _with(self, peer: int) -> "_Conversation":
+        if peer not in self._peers:
+            self._peers[peer] = _Conversation(self.wire, peer)
+        return self._peers[peer]
+
+
+class _Conversation:
+    """All the traffic with one peer. Any of its operations moves it on for all of them."""
+
+    def __init__(self, wire: Wire, peer: int) -> None:
+        self.link: Link | None = None
+        self._wire = wire
+        self._peer = peer
+        self._numbers = 0
+        self._letters: deque[tuple[int, HostArray, Part | None]] = deque()  # to go before any more data
+        self._offered: dict[int, Part] = {}
+        self._sending: deque[Part] = deque()
+        self._receiving: deque[Part] = deque()
+        self._mid_chunk = False
+        self._expected: dict[int, deque[Part]] = {}
+        self._unexpected: dict[int, deque[bytes]] = {}
+        self._last_match: bytes | None = None
+
+    def offer(self, part: Part, site: Site) -> None:
+        description = _description(part.signature, site)
+        eager = part.array.data.nbytes <= EAGER
+        data = b""
+        if eager:
+            if part.flat is None:
+                part.flat = staging.pack_now(part.array)
+            data = part.flat.tobytes()
+        else:
+            self._numbers += 1
+            self._offered[self._numbers] = part
+        head = _OFFER_HEAD.pack(
+            part.tag, part.signature.digest, 0 if eager else self._numbers, len(description)
+        )
+        self._letters.append(
+            (_OFFER, np.frombuffer(head + description + data, BYTE), part if eager else None)
+        )
+
+    def expect(self, part: Part) -> None:
+        if part.tag in self._unexpected:
+            self._match(part, _pop(self._unexpected, part.tag))
+        else:
+            self._expected.setdefault(part.tag, deque()).append(part)
+
+    def can_withdraw(self, part: Part) -> bool:
+        if not part.matched:
+            return True
+        return part.offer is not None and part.offer is self._last_match and part.tag not in self._expected
+
+    def withdraw(self, part: Part) -> None:
+        if part.offer is not None:
+            self._unexpected.setdefault(part.tag, deque()).appendleft(part.offer)
+        elif part in self._expected.get(part.tag, ()):
+            self._expected[part.tag].remove(part)
+            if not self._expected[part.tag]:
+                del self._expected[part.tag]
+
+    def pump(self, part: Part) -> bool:
+        """Move at most one message each way. True if any moved."""
+        link = self.link = self.link or self._wire.link(self._peer)
+        if link is None:
+            return False
+        wrote = self._write(link)
+        # A peer that has all it needs may leave, so a finished part must not look for more.
+        return (not part.done and self._read(link)) or wrote
+
+    def _write(self, link: Link) -> bool:
+        if self._letters and not self._mid_chunk:
+            stamp, letter, finished = self._letters[0]
+            if not link.put(stamp, letter):
+                return False
+            self._letters.popleft()
+            if finished is not None:
+                finished.done = True
+            return True
+        if not self._sending or (flat := self._sending[0].flat) is None:
+            return False
+        part = self._sending[0]
+        self._mid_chunk = not link.put(_DATA, flat[part.moved : part.moved + CHUNK])
+        if not self._mid_chunk:
+            _advance(self._sending, flat)
+        return not self._mid_chunk
+
+    def _read(self, link: Link) -> bool:
+        stamp = link.peek()
+        if stamp is None:
+            return False
+        if stamp == _DATA:
+            part = self._receiving[0]
+            assert part.flat is not None
+            if not link.take_into(_DATA, part.flat[part.moved : part.moved + CHUNK]):
+                return False
+            _advance(self._receiving, part.flat)
+            return True
+        message = link.take(stamp, BYTE)
+        if message is None:
+            return False
+        letter = message.tobytes()
+        link.release()
+        if stamp == _ACCEPT:
+            self._sending.append(self._offered.pop(int.from_bytes(letter, "little")))
+        elif (tag := _OFFER_HEAD.unpack_from(letter)[0]) in self._expected:
+            self._match(_pop(self._expected, tag), letter)
+        else:
+            self._unexpected.setdefault(tag, deque()).append(letter)
+        return True
+
+    def _match(self, part: Part, offer: bytes) -> None:
+        _, digest, number, described = _OFFER_HEAD.unpack_from(offer)
+        data_at = _OFFER_HEAD.size + described
+        part.matched = True
+        self._last_match = offer
+        if digest != part.signature.digest:
+            theirs = msgpack.unpackb(offer[_OFFER_HEAD.size : data_at])
+            raise Disagreement(self._wire.ranks[self._peer], part.signature.fields, theirs)
+        if number:
+            self._letters.append((_ACCEPT, np.frombuffer(number.to_bytes(8, "little"), BYTE), None))
+            self._receiving.append(part)
+        else:
+            assert part.flat is not None
+            part.flat[...] = np.frombuffer(offer, BYTE)[data_at:]
+            part.offer, part.done = offer, True
+
+
+def _advance(parts: deque[Part], flat: HostArray) -> None:
+    parts[0].moved += CHUNK
+    if parts[0].moved >= flat.size:
+        parts.popleft().done = True
+
+
+def _pop(queues: dict[int, deque[T]], tag: int) -> T:
+    first = queues[tag].popleft()
+    if not queues[tag]:
+        del queues[tag]
+    return first
+
+
+@functools.lru_cache(1024)
+def _description(signature: Signature, site: Site) -> bytes:
+    """What the receiver needs in order to say who passed what."""
+    return msgpack.packb([signature.fields, describe_site(*site)])  # type: ignore[no-any-return]

@@ -1,0 +1,62 @@
+"""Copies within one process, in pieces, so that the loop gets its turns."""
+
+from typing import Any
+
+import numpy as np
+
+from pgcomm._arrays import Array, HostArray
+from pgcomm._links.link import BYTE, CHUNK
+from pgcomm._steps import Steps
+
+
+def copy(source: HostArray, target: HostArray) -> Steps[None]:
+    """Between arrays of one shape, with any strides."""
+    if source.nbytes <= CHUNK or source.size == 1:
+        target[...] = source
+        return
+    axis = int(np.argmax(source.shape))  # halving the longest axis makes tiles, which suits a transpose
+    middle = source.shape[axis] // 2
+    for half in (slice(middle), slice(middle, None)):
+        index = (slice(None),) * axis + (half,)
+        yield from copy(source[index], target[index])
+        yield
+
+
+def flat_view(array: Array, dtype: np.dtype[Any]) -> HostArray | None:
+    """The array's own memory as one dimension of `dtype`, if its elements lie in row-major order."""
+    data: HostArray = array.data
+    if not data.flags.c_contiguous:
+        return None
+    if data.dtype is dtype:
+        return data if data.ndim == 1 else data.ravel()
+    return data.ravel().view(dtype) if data.dtype.isnative or array.element.kind == "V" else None
+
+
+def blank(array: Array, dtype: np.dtype[Any]) -> HostArray:
+    """Room for the array's elements in row-major order."""
+    return np.empty(array.data.nbytes // dtype.itemsize, dtype)
+
+
+def pack(array: Array, dtype: np.dtype[Any]) -> Steps[HostArray]:
+    flat = flat_view(array, dtype)
+    if flat is None:
+        flat = blank(array, dtype)
+        yield from copy(array.data, _shaped(flat, array))
+    return flat
+
+
+def pack_now(array: Array) -> HostArray:
+    """The bytes of an array that is small enough to copy in one go."""
+    flat = blank(array, BYTE)
+    _shaped(flat, array)[...] = array.data
+    return flat
+
+
+def unpack(flat: HostArray, array: Array) -> Steps[None]:
+    yield from copy(_shaped(flat, array), array.data)
+
+
+def _shaped(flat: HostArray, array: Array) -> HostArray:
+    dtype = array.data.dtype
+    native = dtype if dtype.isnative or array.element.kind == "V" else dtype.newbyteorder("=")
+    return np.ndarray(array.data.shape, native, flat)

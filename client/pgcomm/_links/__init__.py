@@ -1,0 +1,1 @@
+"""Ordered streams of messages between two ranks, and how they are opened."""

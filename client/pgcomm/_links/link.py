@@ -1,0 +1,92 @@
+"""What all links have in common."""
+
+import asyncio
+from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from pgcomm._arrays import HostArray
+
+CHUNK = 256 * 1024  # the largest message; a few of them fit in a core's own cache
+BYTE = np.dtype(np.uint8)
+
+
+class Link(ABC):
+    """Carries messages, each a flat contiguous array with a 64-bit stamp. No method blocks.
+
+    A call that returns False or None is repeated later with the same arguments. A message whose stamp
+    is not the expected one raises Disagreement, and a peer that can no longer be waited for LinkFailure.
+    """
+
+    peer: int  # as a rank of the joined group
+
+    @abstractmethod
+    def put(self, stamp: int, data: HostArray) -> bool:
+        """Send a message. True once `data` is no longer needed."""
+
+    @abstractmethod
+    def peek(self) -> int | None:
+        """The stamp of the next message."""
+
+    @abstractmethod
+    def take(self, stamp: int, dtype: np.dtype[Any]) -> HostArray | None:
+        """The next message where it lies. It stays the next one, and valid, until `release`."""
+
+    @abstractmethod
+    def release(self) -> None: ...
+
+    def take_into(self, stamp: int, out: HostArray) -> bool:
+        """Copy the next message to `out`, which has its size, and release it."""
+        data = self.take(stamp, out.dtype)
+        if data is None:
+            return False
+        out[...] = data
+        self.release()
+        return True
+
+    # On the background thread
+
+    @abstractmethod
+    def watch(self, loop: asyncio.AbstractEventLoop, wake: Callable[[], object]) -> None:
+        """Call `wake` when a call that failed might succeed. Try that call once more after this one."""
+
+    @abstractmethod
+    def unwatch(self, loop: asyncio.AbstractEventLoop) -> None: ...
+
+    def close(self) -> None:  # noqa: B027
+        """What was put still reaches the peer."""
+
+    @property
+    def awaits_network(self) -> bool:
+        """Whether its last call failed in a way that a silent network would explain."""
+        return False
+
+
+class OwnLink(Link):
+    """From a rank to itself, so that a ring of one needs no special case."""
+
+    def __init__(self, peer: int) -> None:
+        self.peer = peer
+        self._messages: deque[tuple[int, HostArray]] = deque()
+
+    def put(self, stamp: int, data: HostArray) -> bool:
+        self._messages.append((stamp, data.copy()))
+        return True
+
+    def peek(self) -> int | None:
+        return self._messages[0][0] if self._messages else None
+
+    def take(self, stamp: int, dtype: np.dtype[Any]) -> HostArray | None:
+        return self._messages[0][1].view(dtype) if self._messages else None
+
+    def release(self) -> None:
+        self._messages.popleft()
+
+    def watch(self, loop: asyncio.AbstractEventLoop, wake: Callable[[], object]) -> None:
+        pass  # only this rank's own operations fill it, and the engine steps those
+
+    def unwatch(self, loop: asyncio.AbstractEventLoop) -> None:
+        pass

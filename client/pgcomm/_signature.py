@@ -1,0 +1,61 @@
+"""What ranks must agree on in a call, and where in the program it was made."""
+
+import functools
+import hashlib
+import os
+import sys
+from types import CodeType
+
+from pgcomm._arrays import Element
+
+Site = tuple[CodeType, int]
+
+_PACKAGE = os.path.dirname(__file__) + os.sep
+
+
+class Signature:
+    """`fields` are for people, and `digest` rides with the data."""
+
+    __slots__ = ("digest", "fields")
+
+    def __init__(self, fields: dict[str, str]) -> None:
+        self.fields = fields
+        self.digest = int.from_bytes(hashlib.blake2b(repr(fields).encode(), digest_size=8).digest()) >> 1
+
+
+@functools.lru_cache(4096)
+def signature_of(
+    operation: str | None,
+    label: str | None = None,
+    device: str | None = None,
+    element: Element | None = None,
+    shape: tuple[int | str, ...] | None = None,
+    root: int | None = None,
+    reduction: str | None = None,
+    tag: int | None = None,
+) -> Signature:
+    fields = {
+        "operation": operation,
+        "device": device,
+        "shape": None if shape is None else str(shape).replace("'", ""),
+        "dtype": element and element.name,
+        "root": root,
+        "reduction": reduction,
+        "label": None if label is None else repr(label),
+        "tag": tag,
+    }
+    return Signature({name: str(value) for name, value in fields.items() if value is not None})
+
+
+def call_site() -> Site:
+    """The nearest caller outside this package. Finding its line can wait until somebody asks."""
+    frame = sys._getframe(2)
+    while frame.f_code.co_filename.startswith(_PACKAGE) and frame.f_back is not None:
+        frame = frame.f_back
+    return frame.f_code, frame.f_lasti
+
+
+@functools.lru_cache(1024)
+def describe_site(code: CodeType, offset: int) -> str:
+    line = next((line for start, end, line in code.co_lines() if start <= offset < end), None)
+    return f"{code.co_filename}:{line}".encode(errors="backslashreplace").decode()

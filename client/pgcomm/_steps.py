@@ -1,0 +1,42 @@
+"""How an operation's body talks to the engine that steps it.
+
+A body is a generator that never blocks. It yields:
+- None, when it got on and has more to do;
+- a tuple of the links that it is stuck on; the same tuple object again means that nothing moved;
+- `ELSEWHERE`, when it waits for something that will call the engine's `wake`;
+- a `Signal`.
+"""
+
+import enum
+from collections.abc import Generator
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+Steps = Generator[Any, None, T]
+
+ELSEWHERE: tuple[()] = ()
+
+
+class Signal(enum.Enum):
+    # The next collective of the lane may start. This one no longer uses the lane's wire.
+    DETACH = enum.auto()
+    # Keep stepping this body after a failure, a timeout or a cancel: it ends itself, by returning or
+    # raising, when the party that has its buffers or its outcome is done. It must not use links again.
+    SHIELD = enum.auto()
+
+
+class Disagreement(Exception):
+    """A peer is in another operation, or has other arguments."""
+
+    def __init__(
+        self, peer: int | None = None, ours: dict[str, str] | None = None, theirs: Any = None
+    ) -> None:
+        """For a message: the sender, the receiver's signature, and the sender's `(signature, site)`."""
+        self.peer, self.ours, self.theirs = peer, ours, theirs
+
+
+class LinkFailure(Exception):
+    """Data cannot move to or from `peer`, a rank of the joined group; None if nobody is named."""
+
+    def __init__(self, peer: int | None, text: str) -> None:
+        self.peer, self.text = peer, text

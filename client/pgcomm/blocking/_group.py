@@ -1,0 +1,112 @@
+import weakref
+from collections.abc import Iterable
+
+from pgcomm import _channel, _group
+from pgcomm.blocking._store import Store
+from pgcomm.blocking._wrap import Closing, opens, operation, waits
+
+
+class Channel:
+    """`pgcomm.Channel`, with each operation waiting for its result. Ctrl-C cancels it.
+
+    With `wait=False` an operation returns its `Work` instead, which has `wait()`.
+    """
+
+    def __init__(self, inner: _channel.Channel) -> None:
+        self._inner = inner
+
+    @property
+    def rank(self) -> int:
+        """This process's rank in the group."""
+        return self._inner.rank
+
+    @property
+    def size(self) -> int:
+        """The number of ranks."""
+        return self._inner.size
+
+    all_reduce = operation(_channel.Channel.all_reduce)
+    reduce = operation(_channel.Channel.reduce)
+    broadcast = operation(_channel.Channel.broadcast)
+    all_gather = operation(_channel.Channel.all_gather)
+    gather = operation(_channel.Channel.gather)
+    scatter = operation(_channel.Channel.scatter)
+    reduce_scatter = operation(_channel.Channel.reduce_scatter)
+    all_to_all = operation(_channel.Channel.all_to_all)
+    all_gather_v = operation(_channel.Channel.all_gather_v)
+    all_to_all_v = operation(_channel.Channel.all_to_all_v)
+    all_gather_object = operation(_channel.Channel.all_gather_object)
+    broadcast_object = operation(_channel.Channel.broadcast_object)
+    barrier = operation(_channel.Channel.barrier)
+    send = operation(_channel.Channel.send)
+    recv = operation(_channel.Channel.recv)
+    exchange = operation(_channel.Channel.exchange)
+
+
+class Group(Channel, Closing[_group.Group]):
+    """`pgcomm.Group`, with each method waiting for its result. `with` closes the latest generation."""
+
+    _inner: _group.Group
+
+    def __init__(self, inner: _group.Group) -> None:
+        super().__init__(inner)
+        self._store = Store(inner.store)
+        self._channels: dict[str, Channel] = {}
+        self._subgroups: weakref.WeakValueDictionary[int, Group] = weakref.WeakValueDictionary()
+
+    def __repr__(self) -> str:
+        return repr(self._inner)
+
+    @property
+    def generation(self) -> int:
+        """Counts up from 0 with each regroup."""
+        return self._inner.generation
+
+    @property
+    def store(self) -> Store:
+        """A store that is this group's and generation's alone, and ends with it."""
+        return self._store
+
+    @property
+    def newcomers(self) -> list[int]:
+        """The ranks whose processes were not in the previous generation."""
+        return self._inner.newcomers
+
+    @property
+    def commits(self) -> int:
+        """The number of commits so far, across generations."""
+        return self._inner.commits
+
+    @property
+    def waiting(self) -> int:
+        """How many newcomers a regroup would have admitted at the last commit."""
+        return self._inner.waiting
+
+    members = waits(_group.Group.members)
+    close = waits(_group.Group.close)
+    commit = operation(_group.Group.commit)
+
+    def channel(self, name: str) -> Channel:
+        """The same operations, on host arrays, in an order of their own. One name gives one channel."""
+        return self._channels.setdefault(name, Channel(self._inner.channel(name)))
+
+    def subgroup(self, ranks: Iterable[int], name: str = "") -> "Group":
+        """The group of `ranks`, in that order. Only they call it, and asking again gives the same group."""
+        return self._wrapped(self._inner.subgroup(ranks, name).wait())
+
+    def split(
+        self, color: int | str | None, key: int = 0, *, label: str | None = None, timeout: float | None = None
+    ) -> "Group | None":
+        """The subgroup of the ranks that pass the same `color`; see `pgcomm.Group.split`."""
+        subgroup = self._inner.split(color, key, label=label, timeout=timeout).wait()
+        return None if subgroup is None else self._wrapped(subgroup)
+
+    def regroup(self, *, timeout: float | None = None) -> "Group":
+        """The next generation; see `pgcomm.Group.regroup`."""
+        return Group(self._inner.regroup(timeout=timeout).wait())
+
+    def _wrapped(self, subgroup: _group.Group) -> "Group":
+        return self._subgroups.setdefault(id(subgroup), Group(subgroup))
+
+
+join = opens(_group.join, Group)
