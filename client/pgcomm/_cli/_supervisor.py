@@ -127,7 +127,9 @@ class _Supervisor:
         async def ignore(data: bytes) -> None:
             """The end of its log is shown if it dies."""
 
-        daemon = Process("the daemon", _DAEMON_COMMAND, os.environ, stdout=read_address, stderr=ignore)
+        # Settings meant for the site's daemon, such as its state file, are not for this one.
+        environment = {name: value for name, value in os.environ.items() if not name.startswith("PGSERVER_")}
+        daemon = Process("the daemon", _DAEMON_COMMAND, environment, stdout=read_address, stderr=ignore)
         self._daemon = daemon
         await any_of(listening, daemon.exited, timeout=_DAEMON_START_TIMEOUT)
         if daemon.exited.done():
