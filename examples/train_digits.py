@@ -1,0 +1,74 @@
+"""Data-parallel training on handwritten digits. Needs scikit-learn, for the images.
+
+    pgcomm run -n 4 examples/train_digits.py
+
+Each rank computes gradients on its share of every batch, and all apply the average.
+"""
+
+import argparse
+import asyncio
+import os
+import time
+from types import ModuleType
+
+import numpy as np
+from digits import HELD_OUT, Digits, Model
+
+import pgcomm
+
+
+def array_library(device: str) -> ModuleType:
+    if device == "cpu":
+        return np
+    try:
+        import cupy
+
+        gpus = cupy.cuda.runtime.getDeviceCount()
+    except (ImportError, RuntimeError) as error:
+        raise SystemExit(
+            f"--device cuda needs a GPU and CuPy (the extra cuda12 or cuda13): {error}"
+        ) from None
+    cupy.cuda.Device(int(os.environ.get("LOCAL_RANK", 0)) % gpus).use()
+    return cupy
+
+
+async def accuracy(g: pgcomm.Group, model: Model, data: Digits) -> float:
+    correct = np.array(model.count_correct(*data.held_out(g.rank, g.size)))
+    await g.all_reduce(correct)
+    return int(correct) / HELD_OUT
+
+
+async def train(args: argparse.Namespace) -> None:
+    xp = array_library(args.device)
+    data = Digits(xp)
+
+    async with pgcomm.join() as g:
+        model = Model(seed=g.rank, xp=xp)
+        for weight in model.weights.values():
+            await g.broadcast(weight, root=0)
+
+        start = time.perf_counter()
+        for step in range(args.steps):
+            if step % 50 == 0:
+                so_far = await accuracy(g, model, data)
+                if g.rank == 0:
+                    print(f"step {step:4}  accuracy {so_far:6.1%}")
+            images, labels = data.batch(step, g.rank, g.size)
+            gradients = dict(model.gradients(images, labels, g.size))
+            await asyncio.gather(*(g.all_reduce(gradient, op="avg") for gradient in gradients.values()))
+            model.update(gradients)
+
+        final = await accuracy(g, model, data)
+        if g.rank == 0:
+            print(f"{args.steps} steps in {time.perf_counter() - start:.1f} s, ranks: {g.size}")
+            print(f"final accuracy on {HELD_OUT} held-out images: {final:.1%}")
+            if args.save:
+                xp.savez(args.save, **model.weights)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--steps", type=int, default=500)
+    parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu", help="cuda: a GPU for each rank")
+    parser.add_argument("--save", metavar="FILE.npz", help="where to write the trained weights")
+    asyncio.run(train(parser.parse_args()))
