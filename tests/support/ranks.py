@@ -15,7 +15,7 @@ import uvloop
 
 import pgcomm
 
-DEADLINE = 90
+DEADLINE = 20
 
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(["tests.support.ranks", "numpy.testing", "pytest", "hypothesis"])
