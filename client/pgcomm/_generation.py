@@ -140,7 +140,8 @@ class Generation:
     def waiting(self, operations: list[AnyOperation], now: float) -> None:
         slow = [operation for operation in operations if now - operation.started >= POST_AFTER]
         if slow != self._posted or (slow and now >= self._post_at):
-            self._posted, self._post_at = slow, now + POST_AGAIN
+            self._posted = slow
+            self._post_at = now + min(POST_AGAIN, EXPLAIN_AFTER, self.session.target.liveness / 4)
             self.session.background.call(self._attend_to, slow)
 
     # On the background thread

@@ -101,6 +101,8 @@ class Membership:
         finally:
             self._regrouping = False
         await self._quiet(old)
+        if old.engine.unseen is not None:
+            old.engine.unseen.report()
         return new
 
     async def leave(self, error: BaseException | None) -> None:

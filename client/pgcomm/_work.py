@@ -37,9 +37,12 @@ class Unseen:
     def __init__(self, error: BaseException) -> None:
         self.error: BaseException | None = error
 
-    def __del__(self) -> None:
-        if self.error is not None:
-            log.error("work that nobody awaited failed: %s: %s", type(self.error).__name__, self.error)
+    def report(self) -> None:
+        error, self.error = self.error, None
+        if error is not None:
+            log.error("work that nobody awaited failed: %s: %s", type(error).__name__, error)
+
+    __del__ = report
 
 
 class Work(Coroutine[Any, Any, T], Generic[T]):

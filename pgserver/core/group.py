@@ -61,6 +61,8 @@ class Group:
         self._unreached: dict[bytes, Member] = {}  # seated but disconnected, by listener
         self._probe_round = 0
         self._settled_at = 0.0
+        self._timeout: m.Ended | None = None  # the answer to a withdrawal, until somebody comes or is lost
+        self._winding_down = False
         self._timers: dict[str, Timer] = {}
 
     @property
@@ -92,20 +94,23 @@ class Group:
 
     def _wait(self, request: Request, member: Member) -> None:
         def withdraw() -> Callable[[], m.Message]:
-            timeout = self._timeout() if request.session.connected else None
+            # Ranks that came together time out together, and none of them should be blamed for going first.
+            if not request.session.connected:
+                self._timeout = None
+            elif self._timeout is None:
+                absent, reason = self.holdup()
+                self._timeout = m.Ended(Cause.TIMEOUT.value, reason, ranks=Ranks(ranges(absent)))
+            reply = self._timeout or m.Ok()
             member.request = None
             if member in self.seated:
                 self._regrouping -= 1
             else:
                 self._remove(member)
-            return lambda: timeout or self._timeout()
+            return lambda: reply
 
+        self._timeout = None
         member.request = request
         request.wait(withdraw)
-
-    def _timeout(self) -> m.Ended:
-        absent, reason = self.holdup()
-        return m.Ended(Cause.TIMEOUT.value, reason, ranks=Ranks(ranges(absent)))
 
     def holdup(self) -> tuple[list[int], str]:
         """The ranks that the next generation lacks, and why it has not formed, in words."""
@@ -163,7 +168,7 @@ class Group:
         if first is None:
             return None, None
         # Processes that join one group after another under one name do not all leave at one moment.
-        winding_down = self.live is not None and bool(self.live.gone) and not self.newcomers
+        winding_down = self._winding_down and not self.newcomers and not self._regrouping
         if _sizes(first.join) != _sizes(member.join):
             complaint = (
                 f"this process asks for {_sizes(member.join)}, but {first} asked for {_sizes(first.join)}"
@@ -237,7 +242,7 @@ class Group:
             member.rank, member.report = rank, m.Report()
             self.newcomers.pop(member, None)
         self.seated = dict.fromkeys(members)
-        self._regrouping = 0
+        self._regrouping, self._winding_down = 0, False
         self._cancel("laggards")
         self.generation = Generation(self._clock, self, self._next_number, members)
         self._next_number += 1
@@ -280,6 +285,7 @@ class Group:
 
     def leave(self, member: Member) -> None:
         if member in self.seated and self.generation is not None and member.rank is not None:
+            self._winding_down, self._timeout = True, None
             self.generation.leave(member.rank)
             if self.live is not None and len(self.seated) == 1:
                 self.live.end(m.Ended(Cause.FINISHED.value, "every member left in good order"))
@@ -295,6 +301,7 @@ class Group:
             f"this process, {member}, was expelled from group {self.name!r} at {when}: it {deed}",
         )
         member.session.send(member.fate)
+        self._timeout = None
         if member in self.seated and member.request is not None:
             self._regrouping -= 1
         for request in list(member.session.waits.values()):

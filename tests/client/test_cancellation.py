@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import gc
 import random
 import signal
 
@@ -162,7 +161,6 @@ async def drop_a_failure_and_regroup(g):
         with contextlib.suppress(pgcomm.MismatchError):
             await g.store.get("never")
         await g.regroup()
-        gc.collect()
         return list(lines.queue)
 
 

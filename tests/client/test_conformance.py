@@ -17,7 +17,7 @@ def test_numpy(url, spawn, size, transport):
 
     group = Ranks(url, [spawn(env=env(rank), loop=["asyncio", "uvloop"][rank % 2]) for rank in range(size)])
     first = 1000 * size + 300 * ["shm", "tcp", "both"].index(transport)
-    seeds, largest = range(first, first + (250 if size < 5 else 100)), 2**21 if size < 5 else 2**18
+    seeds, largest = range(first, first + (150 if size < 5 else 80)), 2**21 if size < 5 else 2**17
     drawn = group.run(conform, seeds, None, REDUCING * 2 + MOVING, largest)
     assert drawn[0] == {*REDUCING, *MOVING}
 

@@ -5,6 +5,7 @@ import gc
 import os
 import signal
 import threading
+from collections import Counter
 
 import numpy as np
 import psutil
@@ -182,13 +183,14 @@ def test_without_the_daemon_links_go_on_and_a_commit_says_why_it_cannot(ranks):
 
 
 def holdings():
-    gc.collect()
     for thread in threading.enumerate():
         if thread.name == "pgcomm":
             thread.join(30)
+    gc.collect()
     with open("/proc/self/maps") as maps:
         segments = maps.read().count("memfd:pgcomm")
-    kept = sum(str(type(each).__module__).startswith("pgcomm") for each in gc.get_objects())
+    kinds = [type(each) for each in gc.get_objects() if str(type(each).__module__).startswith("pgcomm")]
+    kept = Counter(kind.__name__ for kind in kinds if kind.__name__ != "Signature")  # those are cached
     return psutil.Process().num_fds(), threading.active_count(), len(asyncio.all_tasks()), segments, kept
 
 
