@@ -1,11 +1,14 @@
 PYTHON ?= python3
 
-.PHONY: demo test lint bench clean
+# For the tests of several hosts, the status page, the systemd unit and the NCCL stand-in.
+SYSTEM_PACKAGES = iproute2 nftables chromium systemd gcc libc6-dev
+
+.PHONY: demo test lint bench clean system-packages
 
 demo: .venv-demo/.installed
 	.venv-demo/bin/pgcomm run -n 4 examples/train_digits.py
 
-test: lint
+test: lint system-packages
 	.venv/bin/pytest -n 2 --dist worksteal $(ARGS)
 
 lint: .venv/.installed
@@ -15,6 +18,13 @@ lint: .venv/.installed
 
 bench: .venv/.installed
 	.venv/bin/python benchmarks/collectives.py
+
+# Only root on Debian or Ubuntu gets them installed. Elsewhere the tests that lack one are skipped.
+system-packages:
+	@if [ "$$(id -u)" = 0 ] && command -v apt-get >/dev/null && ! dpkg -s $(SYSTEM_PACKAGES) >/dev/null 2>&1; then \
+		apt-get update -qq && \
+		DEBIAN_FRONTEND=noninteractive apt-get install -qq -y --no-install-recommends $(SYSTEM_PACKAGES); \
+	fi
 
 clean:
 	rm -rf .venv .venv-demo

@@ -3,7 +3,7 @@
 import asyncio
 import math
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from time import monotonic
 from typing import Any, TypeVar
 
@@ -56,6 +56,8 @@ class Generation:
         self.switchboard = Switchboard(session.background, listener, formed, self._look_up, self.engine.wake)
         self.released = asyncio.Event()  # it is over, and its links are closed
         self.on_end: list[Callable[[], object]] = []  # called on the background thread, as soon as it is over
+        self.freeing: list[Callable[[], Awaitable[object]]] = []  # awaited after that; each is bounded
+        self.left_in_order = False  # this rank closed the group, healthy and with nothing pending
         self._endpoint = listener.endpoint
         self._lanes: dict[str, Lane] = {}
         self._closed_lanes: deque[str] = deque(maxlen=256)

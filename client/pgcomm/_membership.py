@@ -114,6 +114,7 @@ class Membership:
             if error is None:
                 for operation in engine.pending():
                     await until_done(operation)
+                generation.left_in_order = engine.failure is None
             elif engine.failure is None:
                 engine.fail(generation.gave_up(None, _deed(error)))
         except asyncio.CancelledError:
@@ -167,6 +168,8 @@ class Membership:
         await generation.released.wait()
         for operation in generation.engine.pending():
             await until_done(operation)
+        for free in generation.freeing:
+            await free()
 
     async def _enter(self, request: m.Message, verb: str, timeout: float) -> Generation:
         assert self._listener is not None

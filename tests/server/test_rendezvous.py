@@ -71,7 +71,10 @@ class Process:
         self.connected &= message is not None
         self.inbox.append(message)
         if isinstance(message, m.Inquire) and self.awake:
-            self.report.inquiry, self.report.generation = message.inquiry, self.formed and self.formed.generation
+            self.report.inquiry, self.report.generation = (
+                message.inquiry,
+                self.formed and self.formed.generation,
+            )
             self.send(self.report, notice=True)
 
     def join(self, rank=None, size=None, least=None, **more):
@@ -81,7 +84,9 @@ class Process:
         return self.send(m.Regroup(self.formed.generation))
 
     def arrive(self, seq, commit=False):
-        return self.send(m.Arrive(self.formed.generation, "", seq, f"0-{self.formed.size - 1}", commit=commit))
+        return self.send(
+            m.Arrive(self.formed.generation, "", seq, f"0-{self.formed.size - 1}", commit=commit)
+        )
 
     def last(self, kind):
         return next((message for message in reversed(self.inbox) if isinstance(message, kind)), None)
@@ -180,7 +185,9 @@ def test_newcomers_count_as_waiting_only_while_there_is_room():
 
 
 ACTIONS = st.tuples(
-    st.sampled_from(["join", "join", "regroup", "regroup", "commit", "commit", "cut", "kill", "leave", "wait"]),
+    st.sampled_from(
+        ["join", "join", "regroup", "regroup", "commit", "commit", "cut", "kill", "leave", "wait"]
+    ),
     st.integers(0, 11),
 )
 

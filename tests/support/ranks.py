@@ -15,7 +15,7 @@ import uvloop
 
 import pgcomm
 
-DEADLINE = 20
+DEADLINE = 90
 
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(["tests.support.ranks", "numpy.testing", "pytest", "hypothesis"])

@@ -55,6 +55,7 @@ class Supervisor(Protocol):
 class Engine:
     def __init__(self, background: Background, supervisor: Supervisor) -> None:
         self.failure: Error | None = None
+        self.failed = False  # and what could still finish has had its chance
         self.unseen: Unseen | None = None
         self._background = background
         self._supervisor = supervisor
@@ -63,7 +64,7 @@ class Engine:
         self._pending: dict[AnyOperation, None] = {}
         self._running: list[AnyOperation] = []
         self._called_at = self._driven_at = self._review_at = 0.0
-        self._failed = self._alert = self._reviewed_some = False
+        self._alert = self._reviewed_some = False
         self._watched: list[Link] = []
         self._timer: asyncio.TimerHandle | None = None
         self._pause = TICK
@@ -102,7 +103,7 @@ class Engine:
         taken_back: Work[None] = Work()
 
         def act(_: None) -> None:
-            if not self._failed and operation.withdraw is not None and not operation.withdraw():
+            if not self.failed and operation.withdraw is not None and not operation.withdraw():
                 self._give_up(operation, "cancelled")
             taken_back._succeed(None)
 
@@ -129,7 +130,7 @@ class Engine:
 
     def forked(self) -> None:
         self.failure = Error(_fork.MESSAGE)
-        self._failed = True
+        self.failed = True
         self.unseen = Unseen(self.failure)
         self.unseen.error = None
         for state in (self._driver, self._inbox, self._pending, self._running):
@@ -261,7 +262,7 @@ class Engine:
         queue = operation.lane.queue
         if queue and queue[0] is operation:
             queue.popleft()
-            if queue and not self._failed:
+            if queue and not self.failed:
                 self._start(queue[0])
 
     def _end(self, operation: AnyOperation, error: BaseException | None, value: Any = None) -> None:
@@ -286,7 +287,7 @@ class Engine:
         self._leave_lane(operation)
 
     def _hold(self, operation: AnyOperation, cause: Disagreement | LinkFailure | TimeoutError) -> None:
-        if self._failed and not operation.shielded:
+        if self.failed and not operation.shielded:
             self._end(operation, self.failure)
             return
         self._supervisor.trouble(operation, cause)
@@ -313,12 +314,12 @@ class Engine:
     def _finish_what_can_and_fail(self, _: None) -> None:
         # What has arrived is sound. An operation that needs no more ends as it did on the other ranks.
         until = monotonic() + TURN
-        while self._running and not self._failed and self._pass() and monotonic() < until:
+        while self._running and not self.failed and self._pass() and monotonic() < until:
             pass
         self._fail_all()
 
     def _fail_all(self) -> None:
-        self._failed = True
+        self.failed = True
         for operation in self.pending():
             alive = operation.steps.gi_frame is not None  # type: ignore[attr-defined]
             if operation._done:
@@ -329,7 +330,7 @@ class Engine:
 
     def _review(self, now: float) -> None:
         self._review_at = now + REVIEW
-        for operation in self.pending() if not self._failed else ():
+        for operation in self.pending() if not self.failed else ():
             if operation.deadline > now:
                 self._review_at = min(self._review_at, operation.deadline)
             elif operation.peers is not None or operation.seq is not None:  # else it is in the inbox
@@ -370,14 +371,14 @@ class Engine:
         now = monotonic()
         if now >= self._review_at:
             self._review(now)
-        if now - self._called_at < ALERT and not self._failed:
+        if now - self._called_at < ALERT and not self.failed:
             self._schedule(TICK)
             return
         self._alert = False
         if self._pending or self._reviewed_some:
             self._pause = min(2 * self._pause, SLOWEST_TICK)
             deadline = min((operation.deadline for operation in self.pending()), default=math.inf)
-            self._schedule(max(TICK, min(self._pause, math.inf if self._failed else deadline - now)))
+            self._schedule(max(TICK, min(self._pause, math.inf if self.failed else deadline - now)))
 
     def _woken(self) -> None:
         self._attend(SPIN)
