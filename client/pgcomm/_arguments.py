@@ -1,5 +1,7 @@
 """Checks the arguments of each collective, once for all back ends."""
 
+import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -7,6 +9,7 @@ import numpy as np
 from pgcomm import _arrays
 from pgcomm._arrays import Array, Shape, element_of
 from pgcomm._call import Call
+from pgcomm._gpu import library
 from pgcomm._settings import integer
 
 # The kinds of element that each reduction takes.
@@ -26,10 +29,18 @@ class Place(NamedTuple):
 def readable(value: Any) -> Array:
     if type(value) is np.ndarray:
         return Array(value, element_of(value.dtype), value)
-    array = _arrays.on_host(value)
-    if array is None:
-        raise TypeError("GPU arrays are not supported yet")
-    return array
+    return _arrays.on_host(value) or _gpu_importer()(value)
+
+
+@functools.cache
+def _gpu_importer() -> Callable[[Any], Array]:
+    try:
+        library.load_cupy()
+    except library.Unusable as error:
+        raise TypeError(f"this array is not in host memory. {error}") from error
+    from pgcomm._gpu.arrays import on_gpu
+
+    return on_gpu
 
 
 def writable(value: Any, name: str) -> Array:

@@ -128,7 +128,8 @@ def on_host(value: Any) -> Array | None:
     return Array(data, element_of(data.dtype), value)
 
 
-def _from_tensor(tensor: Any) -> Array:
+def tensor_layout(tensor: Any) -> tuple[Element, int, Shape | None]:
+    """Its element, its address, and its strides in bytes unless it is contiguous. On any device."""
     torch = sys.modules["torch"]
     if tensor.layout != torch.strided or tensor.is_quantized or tensor.is_nested:
         raise TypeError("only dense tensors can travel: call to_dense() or dequantize() first")
@@ -140,6 +141,11 @@ def _from_tensor(tensor: Any) -> Array:
     if tensor.numel() and address == tensor.storage_offset() * itemsize:
         raise TypeError(f"this {type(tensor).__name__} has no memory of its own: pass the local tensor")
     strides = None if tensor.is_contiguous() else tuple(stride * itemsize for stride in tensor.stride())
+    return element, address, strides
+
+
+def _from_tensor(tensor: Any) -> Array:
+    element, address, strides = tensor_layout(tensor)
     # Not tensor.numpy(): that refuses bfloat16, and forbids resizing the storage ever after.
     data = view_at(address, tuple(tensor.shape), strides, element.storage, tensor.detach())
     return _Tensor(data, element, tensor)

@@ -1,9 +1,8 @@
 """A collective whose arguments have been checked, as a back end gets it."""
 
-from typing import Any, Protocol
+from typing import Any
 
 from pgcomm._arrays import Array, Shape
-from pgcomm._steps import Steps
 
 
 class Call:
@@ -34,14 +33,3 @@ class Call:
         self.root = root
         self.reduction = reduction
         self.result: Any = None if target is None else target.original
-
-
-class Backend(Protocol):
-    """Moves the arrays of one lane that live on one kind of device."""
-
-    def collective(self, kind: str, call: Call, stream: Any) -> Steps[Any]:
-        """Called on the caller's thread, where it may refuse with TypeError or ValueError.
-
-        The body runs when it is the lane's turn. It returns `call.result`, or for the `_v` kinds the list
-        that it allocated, and only once it knows that every rank has the same signature.
-        """

@@ -2,10 +2,11 @@
 
 import asyncio
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from pgcomm import _arguments, _objects
-from pgcomm._call import Backend, Call
+from pgcomm._arrays import Array
+from pgcomm._call import Call
 from pgcomm._engine.operation import Operation
 from pgcomm._errors import Error
 from pgcomm._generation import Generation
@@ -19,6 +20,9 @@ from pgcomm._signature import Signature, Site, call_site, signature_of
 from pgcomm._steps import Steps
 from pgcomm._work import Work
 from pgproto import messages as m
+
+if TYPE_CHECKING:
+    from pgcomm._gpu.backend import GpuBackend
 
 A = TypeVar("A")
 T = TypeVar("T")
@@ -264,10 +268,8 @@ class Channel:
         """
         return self._messages("exchange", send, recv, tag, [], label, timeout, stream)
 
-    def _backend(self, call: Call) -> Backend:
-        if call.lead.device != "cpu":
-            raise TypeError("a channel takes host arrays only: run GPU operations on the group itself")
-        return self._host
+    def _gpu_backend(self) -> "GpuBackend":
+        raise TypeError("a channel takes host arrays only: run GPU operations on the group itself")
 
     def _collective(
         self,
@@ -285,11 +287,17 @@ class Channel:
             signature = signature_of(
                 kind, label, lead.device, lead.element, call.shape, call.root, call.reduction
             )
-            steps = self._backend(call).collective(kind, call, stream)
+            if lead.device == "cpu":
+                steps = self._host.collective(kind, call, stream)
+                operation = Operation(self._lane, signature, steps, site, patience)
+            else:
+                gpu = self._gpu_backend()
+                operation = gpu.operation(self._lane, signature, site, patience, stream)
+                gpu.collective(operation, call, self._host.collectives)
         except Exception as error:
             self._refuse(kind, error, site)
             raise
-        return self._submit(Operation(self._lane, signature, steps, site, patience))
+        return self._submit(operation)
 
     def _plain(
         self,
@@ -323,29 +331,30 @@ class Channel:
     ) -> Work[Any]:
         site, patience = call_site(), self._patience(label, timeout)
         tag = tag if type(tag) is int and 0 <= tag < 2**63 else integer(tag, "tag")
-        sends, receives = (
-            [
-                Part(
-                    array,
-                    peer,
-                    tag,
-                    signature_of(None, label, array.device, array.element, array.data.shape, tag=tag),
-                )
-                for array, peer in side
-            ]
-            for side in _arguments.messages(self._place, send, recv)
-        )
+        outgoing, incoming = _arguments.messages(self._place, send, recv)
         if kind == "exchange":
-            result = [part.array.original for part in receives]
+            result = [array.original for array, _ in incoming]
+
+        def part(array: Array, peer: int, payload: Array | None = None) -> Part:
+            fit = signature_of(None, label, array.device, array.element, array.data.shape, tag=tag)
+            return Part(payload or array, peer, tag, fit)
 
         def steps() -> Steps[Any]:
             yield from self._mailbox.exchange(sends, receives, site)
             return result
 
-        operation = Operation(self._lane, signature_of(kind, label, tag=tag), steps(), site, patience)
-        operation.peers = [self._lane.wire.ranks[part.peer] for part in sends + receives]
-        if not sends:
-            operation.withdraw = lambda: self._mailbox.withdraw(receives)
+        signature, both = signature_of(kind, label, tag=tag), outgoing + incoming
+        if all(array.device == "cpu" for array, _ in both):
+            sends, receives = [part(*each) for each in outgoing], [part(*each) for each in incoming]
+            operation = Operation(self._lane, signature, steps(), site, patience)
+            if not sends:
+                operation.withdraw = lambda: self._mailbox.withdraw(receives)
+        else:
+            gpu = self._gpu_backend()
+            operation = gpu.operation(self._lane, signature, site, patience, stream)
+            operation.result = result
+            gpu.messages(operation, outgoing, incoming, self._mailbox, part)
+        operation.peers = [self._lane.wire.ranks[peer] for _, peer in both]
         return self._submit(operation)
 
     def _arrival(self, label: str | None, commit: bool = False) -> m.Arrive:

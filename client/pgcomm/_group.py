@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from time import monotonic
 from types import TracebackType
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from pgcomm import _arguments, _fork, _launchers, _objects, _settings, _setup_log
 from pgcomm._background import Opening, Task, until_done
@@ -23,6 +23,9 @@ from pgcomm._store import Store
 from pgcomm._work import Work, failed, finished
 from pgproto import messages as m
 from pgproto.text import parse_ranges, printable, ranges
+
+if TYPE_CHECKING:
+    from pgcomm._gpu.backend import GpuBackend
 
 
 class Member(NamedTuple):
@@ -55,6 +58,7 @@ class Group(Channel):
         self._channels: dict[str, Channel] = {}
         self._subgroups: dict[str, Group] = {}
         self._reopened: Counter[str] = Counter()
+        self._gpu: GpuBackend | None = None
         self._log_setup()
 
     def __repr__(self) -> str:
@@ -259,6 +263,20 @@ class Group(Channel):
         wires = [wire for channel in family for wire in (channel._lane.wire, channel._mailbox.wire)]
         self._generation.retire(lanes, wires, freed.set)
         await freed.wait()
+
+    def _gpu_backend(self) -> "GpuBackend":
+        """One for the generation, since its groups share the GPUs. Made by the first GPU array."""
+        if self._parent is not None:
+            return self._parent._gpu_backend()
+        with self._making:
+            if self._gpu is None:
+                from pgcomm._gpu.backend import GpuBackend
+
+                self._gpu = GpuBackend(
+                    self._generation,
+                    lambda: [each._lane for each in self._family() if isinstance(each, Group)],
+                )
+            return self._gpu
 
     def _family(self) -> list[Channel]:
         with self._making:

@@ -15,6 +15,7 @@ T = TypeVar("T")
 Steps = Generator[Any, None, T]
 
 ELSEWHERE: tuple[()] = ()
+_ENDED = object()
 
 
 class Signal(enum.Enum):
@@ -40,3 +41,21 @@ class LinkFailure(Exception):
 
     def __init__(self, peer: int | None, text: str) -> None:
         self.peer, self.text = peer, text
+
+
+def together(bodies: list[Steps[None]]) -> Steps[None]:
+    """Steps several bodies as one, first in the order given. They may not yield a `Signal`."""
+    states: dict[Steps[None], Any] = dict.fromkeys(bodies)
+    stuck: tuple[Any, ...] = ELSEWHERE
+    while states:
+        moved = changed = False
+        for body, before in list(states.items()):
+            state = states[body] = next(body, _ENDED)
+            if state is _ENDED:
+                del states[body]
+            moved |= state is None or state is _ENDED
+            changed |= state is not before
+        if changed:
+            stuck = tuple(link for state in states.values() for link in state or ())
+        if states:
+            yield None if moved else stuck

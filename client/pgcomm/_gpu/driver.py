@@ -1,0 +1,127 @@
+"""The few CUDA driver calls that CuPy lacks, or makes without releasing the GIL."""
+
+import contextlib
+import ctypes
+import functools
+import uuid
+from collections.abc import Iterator
+from ctypes import POINTER, byref, c_char_p, c_int, c_uint, c_uint64, c_void_p
+from typing import Any
+
+_NOT_READY = 600
+_DEVICE_ORDINAL = 9  # CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
+_PARAMETERS: dict[str, list[Any]] = {
+    "cuInit": [c_uint],
+    "cuDriverGetVersion": [POINTER(c_int)],
+    "cuGetErrorName": [c_int, POINTER(c_char_p)],
+    "cuDeviceGetCount": [POINTER(c_int)],
+    "cuDeviceGet": [POINTER(c_int), c_int],
+    "cuDeviceGetName": [c_char_p, c_int, c_int],
+    "cuDeviceGetUuid_v2": [c_char_p, c_int],
+    "cuDevicePrimaryCtxRetain": [POINTER(c_void_p), c_int],
+    "cuCtxGetCurrent": [POINTER(c_void_p)],
+    "cuCtxSetCurrent": [c_void_p],
+    "cuEventQuery": [c_void_p],
+    "cuPointerGetAttribute": [c_void_p, c_int, c_uint64],
+}
+
+
+class DriverError(RuntimeError):
+    """The driver is missing, or one of its calls failed."""
+
+
+@functools.cache
+def _library() -> ctypes.CDLL:
+    try:
+        library = ctypes.CDLL("libcuda.so.1")
+        for name, parameters in _PARAMETERS.items():
+            getattr(library, name).argtypes = parameters
+    except (OSError, AttributeError) as error:
+        raise DriverError(f"no usable NVIDIA driver: {error}") from None
+    return library
+
+
+def _check(name: str, status: int) -> None:
+    if status:
+        text = c_char_p()
+        _library().cuGetErrorName(status, byref(text))
+        raise DriverError(f"{name} failed with {(text.value or b'error').decode()} ({status})")
+
+
+def _call(name: str, *arguments: Any) -> None:
+    _check(name, getattr(_library(), name)(*arguments))
+
+
+def version() -> int:
+    """The newest CUDA that the driver supports, such as 12090 for 12.9."""
+    number = c_int()
+    _call("cuDriverGetVersion", byref(number))
+    return number.value
+
+
+def device_count() -> int:
+    count = c_int()
+    _call("cuInit", 0)
+    _call("cuDeviceGetCount", byref(count))
+    return count.value
+
+
+def _device_handle(device: int) -> c_int:
+    handle = c_int()
+    _call("cuInit", 0)
+    _call("cuDeviceGet", byref(handle), device)
+    return handle
+
+
+def device_name(device: int) -> str:
+    name = ctypes.create_string_buffer(256)
+    _call("cuDeviceGetName", name, len(name), _device_handle(device))
+    return name.value.decode(errors="replace")
+
+
+def device_uuid(device: int) -> str:
+    """Names a GPU in every process, which its number does not."""
+    raw = ctypes.create_string_buffer(16)
+    _call("cuDeviceGetUuid_v2", raw, _device_handle(device))
+    return str(uuid.UUID(bytes=raw.raw))
+
+
+def device_of(pointer: int) -> int:
+    device = c_int()
+    _call("cuPointerGetAttribute", byref(device), _DEVICE_ORDINAL, pointer)
+    return device.value
+
+
+@functools.cache
+def _primary_context(device: int) -> int | None:
+    context = c_void_p()
+    _call("cuDevicePrimaryCtxRetain", byref(context), _device_handle(device))
+    return context.value
+
+
+@contextlib.contextmanager
+def on_device(device: int) -> Iterator[None]:
+    """Make `device` current on this thread, and afterwards what was current before.
+
+    CuPy's `with Device(n)` restores a device number. On a thread that never chose one that number is 0, and
+    restoring it creates a context, of hundreds of MB, on somebody else's GPU.
+    """
+    wanted, previous = _primary_context(device), c_void_p()
+    _call("cuCtxGetCurrent", byref(previous))
+    if previous.value == wanted:
+        yield
+        return
+    _call("cuCtxSetCurrent", wanted)
+    try:
+        yield
+    finally:
+        _call("cuCtxSetCurrent", previous)
+
+
+def event_done(event: int) -> bool:
+    """CuPy's own query hides faults, and holds the GIL while another thread may hold the driver's lock."""
+    status = _library().cuEventQuery(event)
+    if status == _NOT_READY:
+        return False
+    _check("cuEventQuery", status)
+    return True
