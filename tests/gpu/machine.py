@@ -89,3 +89,33 @@ def until(condition):
     while not condition():
         assert time.monotonic() < deadline, "it never happened"
         time.sleep(0.001)
+
+
+class DLPackOnly:
+    """Like a library with a current stream of its own."""
+
+    def __init__(self, array, stream):
+        self.array, self.stream = array, stream
+
+    def __dlpack_device__(self):
+        return 2, self.array.device.id
+
+    def __dlpack__(self, **options):
+        with self.stream:
+            return self.array.__dlpack__(**options)
+
+
+class OldDLPack(DLPackOnly):
+    def __dlpack__(self, stream):
+        return super().__dlpack__(stream=stream)
+
+
+class InterfaceOnly:
+    def __init__(self, array, stream, **changes):
+        self.array = array
+        interface = array.__cuda_array_interface__
+        self.__cuda_array_interface__ = interface | {"stream": stream and stream.ptr} | changes
+
+
+def set_variable(name, value):
+    os.environ[name] = value

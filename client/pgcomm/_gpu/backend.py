@@ -137,9 +137,7 @@ class GpuBackend:
         if not outgoing:
             operation.withdraw = lambda: mailbox.withdraw(parts)
 
-    def _send(
-        self, launch: Launch, array: GpuArray, peer: int, device: int, tag: int
-    ) -> Steps[None]:
+    def _send(self, launch: Launch, array: GpuArray, peer: int, device: int, tag: int) -> Steps[None]:
         if peer == self._rank:
             held: list[Any] = []
             self._sent_to_self[tag] = launch, held
@@ -150,9 +148,7 @@ class GpuBackend:
         plan = plans.send(array, int(peer > self._rank))
         yield from self._between(launch, plan, peer, peer_device, tag)
 
-    def _receive(
-        self, launch: Launch, array: GpuArray, peer: int, peer_device: int, tag: int
-    ) -> Steps[None]:
+    def _receive(self, launch: Launch, array: GpuArray, peer: int, peer_device: int, tag: int) -> Steps[None]:
         if peer == self._rank:
             while tag not in self._sent_to_self or not self._sent_to_self[tag][0].released.done():
                 yield ELSEWHERE
@@ -165,9 +161,7 @@ class GpuBackend:
         plan = plans.receive(array, int(peer > self._rank))
         yield from self._between(launch, plan, peer, peer_device, tag)
 
-    def _between(
-        self, launch: Launch, plan: Plan, peer: int, peer_device: int, tag: int
-    ) -> Steps[None]:
+    def _between(self, launch: Launch, plan: Plan, peer: int, peer_device: int, tag: int) -> Steps[None]:
         """A message goes over a communicator of its two ranks: making the group's would need all the
         others."""
         ranks, devices = zip(*sorted([(self._rank, launch.device), (peer, peer_device)]), strict=True)

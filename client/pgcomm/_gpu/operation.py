@@ -71,7 +71,7 @@ class GpuOperation(Operation[T]):
         engine = self._generation.engine
         yield Signal.SHIELD
         try:
-            while not engine._failed:
+            while not engine.failed:
                 fault = self._devices.fault
                 if fault is not None and (fault.launch is None or fault.launch in self.launches):
                     raise LinkFailure(None, fault.text)
@@ -89,7 +89,7 @@ class GpuOperation(Operation[T]):
             raise
         finally:
             self.body.close()
-        while not engine._failed:
+        while not engine.failed:
             yield ELSEWHERE
         failure = cast(Error, engine.failure)
         if (yield from self._abort()):

@@ -9,7 +9,6 @@ import ctypes
 import os
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 DEVICES = 8
@@ -153,11 +152,6 @@ def busy(stream):
 def visits(point):
     """How often `point` has been reached."""
     return _cuda.standinVisits(point.encode())
-
-
-def wait_for_visits(point, count):
-    while visits(point) < count:
-        time.sleep(0.001)
 
 
 def contexts():

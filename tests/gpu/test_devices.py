@@ -1,0 +1,163 @@
+"""The array picks the device, and communicators are made to fit."""
+
+import logging
+import random
+import re
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import pgcomm
+from tests.gpu import machine, standin
+from tests.gpu.machine import down, up
+from tests.support.ranks import Ranks
+
+
+def on(device, function, *arguments):
+    import cupy
+
+    with cupy.cuda.Device(device):
+        return function(*arguments)
+
+
+async def wander(g):
+    import cupy
+
+    draw = random.Random(g.rank)
+    for step in range(40):
+        device = machine.device + 3 * draw.randrange(2)
+        x, y = on(device, up, [[step, g.rank]] * 2), on(machine.device, up, np.zeros((2, 2)))
+        gathered = await g.all_gather(x.T)
+        await g.exchange([(x, (g.rank + 1) % 3)], [(y, (g.rank - 1) % 3)])
+        assert await g.all_reduce(np.array(step)) == 3 * step
+        assert cupy.cuda.runtime.getDevice() == machine.device
+        assert gathered.device.id == device
+        assert on(device, down, gathered)[:, :, 0].tolist() == [[step, rank] for rank in range(3)]
+        assert down(y)[0].tolist() == [step, (g.rank - 1) % 3]
+    with pytest.raises(ValueError, match=f"on GPU {machine.device} and another on GPU 7"):
+        g.all_reduce(up([1]), out=on(7, up, [1]))
+    with pytest.raises(ValueError, match=f"not a stream of GPU {machine.device}"):
+        g.all_reduce(up([1]), stream=on(7, cupy.cuda.Stream))
+
+
+def test_ranks_that_move_between_gpus_and_the_host_stay_in_step(standin_rig):
+    standin_rig.ranks(3).run(wander)
+
+
+def from_a_thread_with_no_device(g):
+    import cupy
+
+    x = up([[1, 2], [3, 4]])
+    dlpack = machine.DLPackOnly(x, cupy.cuda.Stream.null)
+
+    def call():
+        for array in (x.T, dlpack, machine.InterfaceOnly(x, None)):
+            g.all_reduce(array, wait=False).queued().wait()
+            g.all_gather(array)
+            g.all_gather_v(array)
+        return cupy.cuda.runtime.getDevice()
+
+    with ThreadPoolExecutor(1) as thread:
+        current = thread.submit(call).result()
+    g.close()
+    return current, standin.contexts() - {machine.device}, down(x)[0, 0]
+
+
+def test_no_context_is_made_on_another_gpu(standin_rig, url):
+    group = Ranks(url, standin_rig.fresh(range(2)))
+    assert group.run(from_a_thread_with_no_device) == [(0, set(), 8)] * 2
+
+
+async def host_only(g):
+    await g.barrier()
+    await g.all_gather_object(g.rank)
+    await (await g.subgroup([0, 1])).all_reduce(np.ones(3))
+    return "cupy" in sys.modules
+
+
+def test_host_work_does_not_even_import_cupy(ranks):
+    assert ranks(2).run(host_only) == [False, False]
+
+
+async def one_sum(g):
+    return down(await g.all_reduce(up([1])))[0]
+
+
+def test_two_ranks_on_one_gpu_are_named_with_the_remedy(rig, url):
+    same_host = {"NCCL_HOSTID": "one host"}
+    for error in Ranks(url, rig.fresh([0, 0], same_host)).errors(one_sum):
+        assert isinstance(error, pgcomm.TransportError)
+        assert re.search(
+            r"rank 0 \(GPU \d.*and rank 1 \(GPU \d.*same GPU.*give each rank its own", str(error)
+        )
+
+
+def test_two_ranks_may_share_a_gpu_if_nccl_was_told_so(standin_rig, url):
+    pair = Ranks(url, standin_rig.fresh([0, 0]))
+    for rank, process in enumerate(pair):
+        process.call(machine.set_variable, "NCCL_HOSTID", f"host {rank}")
+    assert pair.run(one_sum) == [2, 2]
+    for process in pair:
+        process.call(machine.set_variable, "NCCL_HOSTID", "one host")
+        process.call(machine.set_variable, "NCCL_MULTI_RANK_GPU_ENABLE", "1")
+    assert pair.run(one_sum) == [2, 2]
+
+
+def test_different_nccl_versions_are_named_with_the_remedy(standin_rig, url):
+    pair = [standin_rig.ranks(1)[0], *standin_rig.fresh([1], {"STANDIN_NCCL_VERSION": "22803"})]
+    for error in Ranks(url, pair).errors(one_sum):
+        assert re.search(
+            r"rank 0 .* NCCL 2\.30\.7 and rank 1 .* 2\.28\.3: install the same version", str(error)
+        )
+
+
+async def logged(g):
+    records = []
+    handler, log = logging.Handler(), logging.getLogger("pgcomm")
+    handler.emit = lambda record: records.append(record.getMessage())
+    log.addHandler(handler)
+    log.setLevel(logging.INFO)
+    try:
+        await one_sum(g)
+        await one_sum(g)
+    finally:
+        log.removeHandler(handler)
+        log.setLevel(logging.NOTSET)
+    return records
+
+
+def test_a_new_communicator_is_logged_once(standin_rig):
+    (record,) = standin_rig.ranks(2).run(logged)[1]
+    assert "ranks 0-1: rank=1, nccl=2.30.7, device=2, gpu=Stand-in GPU" in record
+
+
+async def with_bad_settings(g):
+    from pgcomm._gpu import library
+
+    for name, value in [
+        ("NCCL_COMM_BLOCKING", "0"),
+        ("NCCL_COMM_ID", "127.0.0.1:1"),
+        ("STANDIN_NCCL_VERSION", "22005"),
+    ]:
+        library.load_nccl.cache_clear()
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setenv(name, value)
+            with pytest.raises(pgcomm.Error, match=f"{name}|NCCL 2.20.5 is older"):
+                g.all_reduce(up([1]))
+    return await one_sum(g)
+
+
+def test_an_nccl_that_cannot_work_is_refused_at_the_call(standin_rig):
+    assert standin_rig.ranks(1).run(with_bad_settings) == [1]
+
+
+async def without_cupy(g):
+    sys.modules["cupy"] = None
+    with pytest.raises(TypeError, match=r"need CuPy.*\[cuda12\] or \[cuda13\]"):
+        g.all_reduce(type("Elsewhere", (), {"__cuda_array_interface__": {}})())
+
+
+def test_without_cupy_the_error_says_what_to_install(ranks):
+    ranks(1).run(without_cupy)
