@@ -1,6 +1,8 @@
 """Collective communication for asyncio programs."""
 
 from pgcomm import blocking
+from pgcomm._built.gradients import GradientSync, gradient_sync
+from pgcomm._built.weights.broadcast import broadcast_state
 from pgcomm._channel import Channel
 from pgcomm._errors import (
     AuthError,
@@ -27,6 +29,7 @@ __all__ = [
     "Channel",
     "Error",
     "ExpelledError",
+    "GradientSync",
     "Group",
     "GroupError",
     "GroupTimeout",
@@ -42,7 +45,9 @@ __all__ = [
     "Work",
     "__version__",
     "blocking",
+    "broadcast_state",
     "connect",
+    "gradient_sync",
     "join",
 ]
 

@@ -1,6 +1,8 @@
 """pgcomm without `await`, for any thread, also one with a running loop."""
 
+from pgcomm.blocking._gradients import GradientSync, gradient_sync
 from pgcomm.blocking._group import Channel, Group, join
 from pgcomm.blocking._store import Store, connect
+from pgcomm.blocking._weights import broadcast_state
 
-__all__ = ["Channel", "Group", "Store", "connect", "join"]
+__all__ = ["Channel", "GradientSync", "Group", "Store", "broadcast_state", "connect", "gradient_sync", "join"]

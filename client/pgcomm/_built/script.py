@@ -1,0 +1,96 @@
+"""Procedures of several operations, written once for callers that await and callers that block.
+
+A script is a generator that yields what it waits for. It runs on its caller's thread, because current CUDA
+streams belong to threads, and so may the iterators and callbacks that the caller hands in.
+"""
+
+import contextlib
+from collections.abc import Awaitable, Generator, Iterable, Iterator
+from typing import Any, TypeVar
+
+from pgcomm._channel import LONGEST_LABEL, Channel
+from pgcomm._errors import Error
+from pgcomm._work import Work, finished
+from pgproto.text import printable
+
+T = TypeVar("T")
+Script = Generator[Awaitable[Any], Any, T]
+
+
+async def run(script: Script[T]) -> T:
+    resume: Any = script.send
+    outcome: Any = None
+    while True:
+        try:
+            awaited = resume(outcome)
+        except StopIteration as stop:
+            return stop.value  # type: ignore[no-any-return]
+        try:
+            resume, outcome = script.send, await awaited
+        except GeneratorExit:
+            raise
+        except BaseException as error:
+            resume, outcome = script.throw, error
+
+
+def block(script: Script[T]) -> T:
+    resume: Any = script.send
+    outcome: Any = None
+    while True:
+        try:
+            awaited = resume(outcome)
+        except StopIteration as stop:
+            return stop.value  # type: ignore[no-any-return]
+        try:
+            if not isinstance(awaited, Work):
+                raise TypeError("pgcomm.blocking cannot await: pass a plain iterable")
+            resume, outcome = script.send, awaited.wait()
+        except BaseException as error:
+            resume, outcome = script.throw, error
+
+
+def wait(awaited: Awaitable[T]) -> Script[T]:
+    return (yield awaited)  # type: ignore[no-any-return]
+
+
+def pause() -> Script[None]:
+    """Between steps of computing: gives the caller's loop a turn if one is due."""
+    yield finished(None)
+
+
+def settle(works: Iterable[Work[Any]]) -> Script[None]:
+    """Wait until the operations of a failed generation are done with their buffers."""
+    for work in works:
+        with contextlib.suppress(Error):
+            yield work
+
+
+def label(text: str) -> str:
+    return printable(text, LONGEST_LABEL)[:LONGEST_LABEL]
+
+
+def abandon(group: Channel, reason: str) -> None:
+    """End the generation, so that nobody waits for the rest of a procedure. The peers see `reason`."""
+    group.barrier(label=label(reason)).cancel()
+
+
+def all_or_none(group: Channel, title: str, script: Script[T]) -> Script[T]:
+    """One rank cannot withdraw from a series of collectives any more than from a single one."""
+    try:
+        return (yield from script)
+    except Error:
+        raise
+    except BaseException as error:
+        abandon(group, f"{title} was stopped by {error!r}")
+        raise
+
+
+@contextlib.contextmanager
+def checking_arguments(group: Channel) -> Iterator[None]:
+    """A refused procedure uses up a sequence number, as a refused collective does, by making one."""
+    try:
+        yield
+    except (TypeError, ValueError):
+        with contextlib.suppress(TypeError):
+            group.broadcast_object(object(), root=group.rank)
+        raise
