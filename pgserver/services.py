@@ -1,8 +1,14 @@
-"""The protocols that the daemon speaks."""
+"""The protocols that the daemon speaks, and the places where it can keep its state."""
 
 from pgserver.native import NativeService
 from pgserver.service import Service
+from pgserver.storage import Storage
+from pgserver.storage.sqlite import SqliteStorage
 
 SERVICES: list[type[Service]] = [
     NativeService,
+]
+
+STORAGES: list[type[Storage]] = [
+    SqliteStorage,
 ]

@@ -1,6 +1,7 @@
 """Connects the core to sockets and to real time."""
 
 import asyncio
+import math
 import os
 import socket
 import ssl
@@ -13,7 +14,10 @@ from pgserver.core.access import Access
 from pgserver.core.counters import Counters
 from pgserver.core.daemon import Daemon
 from pgserver.core.limits import Limits
+from pgserver.keeper import Keeper
+from pgserver.pool import Pool
 from pgserver.service import Service, StartError
+from pgserver.storage import Storage
 
 LONGEST_NAP = 0.1
 PAUSE = 0.3  # a tick this late means that the daemon itself was stopped or starved
@@ -22,7 +26,9 @@ PAUSE = 0.3  # a tick this late means that the daemon itself was stopped or star
 class Shell:
     """Feeds the core and carries out its output."""
 
-    def __init__(self, address: Address, public: bool, limits: Limits, access: Access) -> None:
+    def __init__(
+        self, address: Address, public: bool, limits: Limits, access: Access, storage: Storage | None = None
+    ) -> None:
         self.address = address
         self.public = public
         self.limits = limits
@@ -30,18 +36,51 @@ class Shell:
         self.tls: ssl.SSLContext | None = None
         self.counters = Counters()
         self.services: list[Service] = []
-        self.connections: set[Connection] = set()
-        self.serving = True
-        self.trouble: str | None = None
+        self.connections = Pool(limits, self.counters)
+        self.keeper = None if storage is None else Keeper(self, storage)
         self._servers: list[asyncio.Server] = []
         self._loop = asyncio.get_running_loop()
         self._epoch = time.time() - time.monotonic()
-        self.daemon = Daemon(self.now(), os.urandom(32), public, limits, access, self.counters)
-        self._due = self.now()
+        self._due = self._ticked = self._epoch + time.monotonic()
         self._timer = self._loop.call_later(0, self._tick)
+        self._flush_due = False
+        self.daemon = self.new_core(durable=False)
+        if storage is not None:
+            self.daemon.unavailable = "it is standing by"
+
+    @property
+    def serving(self) -> bool:
+        """False while it loads its state, or stands by."""
+        return self.daemon.unavailable is None
+
+    @property
+    def trouble(self) -> str | None:
+        """Why writes are refused."""
+        return self.daemon.read_only
 
     def now(self) -> float:
-        return self._epoch + time.monotonic()
+        """The time to give the core. A pause is noticed here, before anything acts on the time after it."""
+        now = self._epoch + time.monotonic()
+        if now - self._due > PAUSE:
+            self.daemon.excuse(now - self._due)
+            self.connections.postpone(now - self._due)
+            self.counters.paused_seconds += now - self._due
+            self._due = self._ticked = now
+        return now
+
+    def new_core(self, durable: bool) -> Daemon:
+        now = self._epoch + time.monotonic()
+        return Daemon(now, os.urandom(32), self.public, self.limits, self.access, self.counters, durable)
+
+    def withdraw_core(self, why: str) -> None:
+        """Throw away the core and all unsent output, and admit nobody."""
+        old, self.daemon = self.daemon, self.new_core(durable=False)
+        self.daemon.unavailable = why
+        for connection in self.connections:
+            connection.abort()
+        for peer, session in list(old.roster.connections.items()):
+            old.roster.detach(session)
+            peer.deliver(0, None)
 
     async def listen(self, listener: socket.socket, accept: Accept | None = None) -> asyncio.Server:
         """Serve a socket from `bind`. Without `accept`, each connection's first byte picks its service."""
@@ -62,32 +101,46 @@ class Shell:
         while outbox:
             peer, request_id, message = outbox.popleft()
             peer.deliver(request_id, message)
-        if self.daemon.clock.next_deadline < self._due:
+        clock = self.daemon.clock
+        if clock.next_deadline < self._due and clock.now < self._due and not self._storage_is_stuck():
             self._timer.cancel()
             self._nap()
 
     def flush_soon(self) -> None:
-        self._loop.call_soon(self.flush)
+        def flush() -> None:
+            self._flush_due = False
+            self.flush()
+
+        if not self._flush_due:
+            self._flush_due = True
+            self._loop.call_soon(flush)
 
     def close(self) -> None:
-        self._timer.cancel()
+        """Clients see only their connections close: the core does not learn of it, and decides nothing."""
         for server in self._servers:
             server.close()
-        for connection in list(self.connections):
-            connection.abort()
+        self.withdraw_core("it is shutting down")
+        self._timer.cancel()
 
     def _nap(self) -> None:
         now = self.now()
-        self._due = min(self.daemon.clock.next_deadline, now + LONGEST_NAP)
-        self._timer = self._loop.call_later(max(0.0, self._due - now), self._tick)
+        deadline = math.inf if self._storage_is_stuck() else self.daemon.clock.next_deadline
+        self._due = max(now, min(deadline, now + LONGEST_NAP))
+        self._timer = self._loop.call_later(self._due - now, self._tick)
+
+    def _storage_is_stuck(self) -> bool:
+        return self.keeper is not None and time.monotonic() - self.keeper.committing_since > PAUSE
 
     def _tick(self) -> None:
         now = self.now()
-        if now - self._due > PAUSE:
-            self.daemon.excuse_silence(now)
         try:
-            self.daemon.tick(now)
+            if self._storage_is_stuck():  # no answer can leave, so clients are as good as unheard
+                self.daemon.excuse(now - self._ticked)
+            else:
+                self.daemon.tick(now)
+            self.connections.drop_overdue()
         finally:
+            self._ticked = now
             self._nap()
             self.flush()
 

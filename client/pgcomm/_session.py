@@ -1,7 +1,6 @@
 """A client's standing with the daemon, kept across reconnects. It lives on the background thread."""
 
 import asyncio
-import itertools
 import math
 import os
 import random
@@ -17,16 +16,17 @@ from pgcomm._errors import Error, LimitError, ServerError, from_ending, from_ref
 from pgcomm._log import log
 from pgcomm._settings import Target
 from pgproto import messages as m
-from pgproto.errors import ProtocolError
+from pgproto.errors import Code, ProtocolError
 from pgproto.framing import encode
+from pgproto.text import printable
 
 M = TypeVar("M", bound=m.Message)
 
 GRACE = 2.0  # for the daemon to confirm a withdrawal or a goodbye
 BACKOFF = (0.02, 1.0)  # between attempts to connect: the first pause and the longest
-_jitter = (
-    random.SystemRandom()
-)  # the global generator is the application's, and often seeded alike on all ranks
+MOST_PENDING = 50_000  # request ids in a hello, which has a limit on its size
+# The global generator is the application's, and often seeded alike on all ranks.
+_jitter = random.SystemRandom()
 
 
 @dataclass(slots=True)
@@ -52,7 +52,7 @@ class Session:
         self.on_failure: Callable[[Error], None] = lambda error: None
         self.background = Background.acquire()
         self._id = os.urandom(16)
-        self._ids = itertools.count(HELLO_ID + 1)
+        self._issued = HELLO_ID
         self._pending: dict[int, Request] = {}
         self._to_acknowledge: list[int] = []
         self._connection: Connection | None = None
@@ -95,7 +95,7 @@ class Session:
             self._connection.write(encode(0, message))
 
     def send(self, message: m.Message) -> Request:
-        request_id = next(self._ids)
+        request_id = self._issued = self._issued + 1
         frame = encode(request_id, message)
         request = Request(request_id, frame, message.once, self.background.loop.create_future())
         if self.failure is not None:
@@ -207,18 +207,21 @@ class Session:
                 connection = Connection(self._receive)
                 self.address = str(address)
                 try:
-                    greeting = await connection.open(address, self._hello())
+                    greeting = await connection.open(address, self._hello(), self.target.trusted)
                 except (OSError, ProtocolError) as error:
                     self._trouble = _sockets.describe(error)
                     if isinstance(error, ProtocolError) and not self._opened.done():
                         return self._fail(self.unreachable())
                     continue
                 try:
+                    if isinstance(greeting, m.Refused) and self._may_pass(greeting):
+                        self._trouble = printable(greeting.message)
+                        continue
                     if not isinstance(greeting, m.Welcome):
                         refused = (
                             greeting if isinstance(greeting, m.Refused) else m.Refused("", greeting.kind)
                         )
-                        return self._fail(from_refusal(refused, self.address))
+                        return self._fail(from_refusal(refused, self.address), quietly=self._closed)
                     await self._use(connection, greeting)
                 finally:
                     self._connection = None
@@ -231,10 +234,17 @@ class Session:
             await asyncio.sleep(pause * _jitter.uniform(0.5, 1.0))
             pause = min(2 * pause, BACKOFF[1], self.target.liveness / 4)
 
+    def _may_pass(self, refused: m.Refused) -> bool:
+        """A new client is told of a limit at once. One that has work under way waits for its place."""
+        return refused.code == Code.UNAVAILABLE or (refused.code == Code.LIMIT and self._opened.done())
+
     def _hello(self) -> m.Hello:
-        instance = self.welcome.instance if self._opened.done() else None
+        target, instance = self.target, self.welcome.instance if self._opened.done() else None
         pending = [request.id for request in self._pending.values() if request.once]
-        return m.Hello(self.target.job, self._id, self.target.liveness, self.target.token, instance, pending)
+        issued = self._issued if len(pending) <= MOST_PENDING else pending[MOST_PENDING - 1]
+        return m.Hello(
+            target.job, self._id, target.liveness, target.token, instance, pending[:MOST_PENDING], issued
+        )
 
     async def _use(self, connection: Connection, welcome: m.Welcome) -> None:
         self.welcome, self._connection, self._trouble = welcome, connection, "no answer"
@@ -257,9 +267,11 @@ class Session:
         interval = min(self.target.liveness / 6, 10.0)
         beat, unanswered = None, 0
         while not connection.lost.done():
-            heard = connection.heard
+            heard, unsent = connection.heard, connection.unsent
             await wait_for(connection.lost, interval * _jitter.uniform(0.8, 1.0))
-            unanswered = unanswered + 1 if connection.heard == heard and beat and not beat.reply.done() else 0
+            # A heartbeat may be behind a large request. While that moves, the daemon is there.
+            still = connection.heard == heard and connection.unsent >= unsent
+            unanswered = unanswered + 1 if still and beat and not beat.reply.done() else 0
             if unanswered >= 3:
                 connection.abort(TimeoutError())
             elif beat is None or beat.reply.done():

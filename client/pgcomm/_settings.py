@@ -23,6 +23,7 @@ class Target:
     job: str
     liveness: float = LIVENESS
     token: str | None = field(default=None, repr=False)
+    trusted: str | None = None  # a file of certificates, in place of the system's
 
 
 def target(url: str | None, job: str | None, token: str | None, liveness: float = LIVENESS) -> Target:
@@ -40,10 +41,19 @@ def daemon_target(url: str | None, token: str | None, job: str = "", liveness: f
     addresses = parse_addresses(text(url, "url"))
     if any(address.port == 0 for address in addresses):
         raise ValueError(f"address {url!r} has port 0: use the port that the daemon printed")
-    token = os.environ.get("PGCOMM_TOKEN") if token is None else text(token, "token")
+    token = os.environ.get("PGCOMM_TOKEN") if token is None else _secret(token)
     if seconds(liveness, "liveness") == 0:
         raise ValueError("liveness must be over 0 seconds")
-    return Target(addresses, job, float(liveness), token or None)
+    token = (token or "").strip("\ufeff \t\r\n")  # it often comes straight from a file
+    if not token.isprintable():
+        raise ValueError("the token must be one line of printable text")
+    return Target(addresses, job, float(liveness), token or None, os.environ.get("PGCOMM_TLS_CA") or None)
+
+
+def _secret(token: object) -> str:
+    if not isinstance(token, str):
+        raise TypeError(f"token must be a str, not {type(token).__name__}")
+    return token
 
 
 def seconds(value: object, name: str) -> float:

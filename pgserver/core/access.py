@@ -47,12 +47,15 @@ class Access:
     def required(self) -> bool:
         return self.tokens is not None
 
+    def rights_of(self, token_fingerprint: bytes) -> Rights | None:
+        return ADMIN if self.tokens is None else self.tokens.get(token_fingerprint)
+
     def check(self, token: str | None) -> Rights:
         """Raises Refusal."""
         if self.tokens is None:
             return ADMIN
         if not token:
             raise refusal(Code.AUTH, "it needs a token: set PGCOMM_TOKEN, or pass token=")
-        if (rights := self.tokens.get(fingerprint(token))) is None:
+        if (rights := self.rights_of(fingerprint(token))) is None:
             raise refusal(Code.AUTH, "it does not know this token")
         return rights

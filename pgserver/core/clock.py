@@ -7,9 +7,10 @@ from collections.abc import Callable
 
 
 class Timer:
-    __slots__ = ("_clock", "action", "when")
+    __slots__ = ("_clock", "action", "fixed", "when")
 
-    def __init__(self, clock: "Clock", when: float, action: Callable[[], object]) -> None:
+    def __init__(self, clock: "Clock", when: float, action: Callable[[], object], fixed: bool) -> None:
+        self.fixed = fixed
         self._clock = clock
         self.when = when
         self.action: Callable[[], object] | None = action
@@ -31,8 +32,9 @@ class Clock:
     def next_deadline(self) -> float:
         return self._heap[0][0] if self._heap else math.inf
 
-    def at(self, when: float, action: Callable[[], object]) -> Timer:
-        timer = Timer(self, when, action)
+    def at(self, when: float, action: Callable[[], object], fixed: bool = False) -> Timer:
+        """A `fixed` timer is for a time of day. The others measure patience, which `postpone` extends."""
+        timer = Timer(self, when, action, fixed)
         heapq.heappush(self._heap, (when, next(self._order), timer))
         return timer
 
@@ -49,6 +51,12 @@ class Clock:
                 self._cancelled -= 1
             else:
                 action()
+
+    def postpone(self, seconds: float) -> None:
+        for _, _, timer in self._heap:
+            if not timer.fixed:
+                timer.when += seconds
+        self._heap = sorted((timer.when, order, timer) for _, order, timer in self._heap)
 
     def note_cancelled(self) -> None:
         self._cancelled += 1

@@ -14,6 +14,7 @@ class Counters:
     bytes_received: int = 0
     bytes_sent: int = 0
     expired_jobs: int = 0
+    paused_seconds: float = 0.0  # that the daemon was stopped or starved
     commits: int = 0
     commit_seconds: float = 0.0
     failed_commits: int = 0

@@ -1,27 +1,34 @@
-"""The core's one entrance: a message and the time go in, and `outbox` fills."""
+"""The core's one entrance: a message and the time go in, and `outbox` and `journal` fill."""
 
-import hmac
 import itertools
+import logging
 from collections import deque
-from collections.abc import Callable
 
 import pgproto
 from pgproto import messages as m
 from pgproto.errors import Code, ProtocolError
 from pgproto.framing import Frame
-from pgproto.text import duration, printable
+from pgproto.limits import FRAME_OVERHEAD
+from pgproto.text import printable
 from pgserver.core import status
-from pgserver.core.access import Access, Rights
+from pgserver.core.access import Access, Rights, fingerprint
 from pgserver.core.clock import Clock
+from pgserver.core.context import Context
 from pgserver.core.counters import Counters
 from pgserver.core.group import Group
-from pgserver.core.job import Job
+from pgserver.core.job import JOB_REQUESTS, STORE_REQUESTS, Job
+from pgserver.core.journal import FORMAT, Journal
 from pgserver.core.limits import Limits
+from pgserver.core.roster import Roster
 from pgserver.core.session import Output, Peer, Refusal, Request, Session, refusal, withdrawn
 
-LINGER = 900.0  # a silent client can still resume this long after its liveness ran out
-KEPT_FINISHED_JOBS = 256
-_CALL_ID = 2**64
+log = logging.getLogger("pgserver")
+
+ALIVE = m.Ok()  # the reply to a heartbeat: this very object reveals no state
+
+_NOTICES = frozenset({m.Ack, m.Withdraw, m.Report, m.Gone, m.Heartbeat})
+_CALL_ID = 2**64  # no request on the wire has it
+_SERIALS_PER_RUN = 2**40
 
 
 class Daemon:
@@ -35,22 +42,30 @@ class Daemon:
         limits: Limits | None = None,
         access: Access | None = None,
         counters: Counters | None = None,
+        durable: bool = False,
     ) -> None:
         self.limits = limits or Limits()
         self.access = access or Access()
         self.counters = counters or Counters()
         self.clock = Clock(now)
+        self.journal = Journal(enabled=durable)
+        self.context = Context(self.clock, self.limits, self.counters, self.journal, seed)
         self.outbox: deque[Output] = deque()
-        self.jobs: dict[str, Job] = {}
-        self.sessions: dict[bytes, Session] = {}
-        self.max_frame = self.limits.max_frame
-        self._seed = seed
-        self._secrets = itertools.count()
-        self._instance = self._new_secret()[:8].hex()
+        self.roster = Roster(self.context, self.outbox)
+        self.jobs = self.roster.jobs
+        self.sessions = self.roster.sessions
+        self.unavailable: str | None = None  # why it admits nobody
+        self.read_only: str | None = None  # why it refuses writes
         self._public = public
-        self._connections: dict[Peer, Session] = {}
-        self._finished: dict[str, None] = {}  # jobs that hold nothing but the record of their endings
+        self._connections = self.roster.connections
         self._explaining: dict[Group, list[Request]] = {}
+        self.begin_run(self.context.new_secret()[:8].hex(), 0)
+
+    def begin_run(self, instance: str, run: int) -> None:
+        """`instance` names the state, and `run` counts the times that it has been loaded."""
+        self._instance = instance
+        self.context.serials = itertools.count(run * _SERIALS_PER_RUN)
+        self.journal.put(("daemon",), (FORMAT, instance, run))
 
     def greeted(self, connection: Peer) -> bool:
         return connection in self._connections
@@ -58,223 +73,254 @@ class Daemon:
     def receive(self, connection: Peer, frame: Frame, now: float) -> None:
         """Raises ProtocolError if the connection must be dropped."""
         self.clock.now = now
-        request_id, message = frame
+        request_id, message, size = frame
         session = self._connections.get(connection)
         if session is None:
-            if not isinstance(message, m.Hello):
-                raise ProtocolError("the first message must be hello")
-            try:
-                self._hello(connection, request_id, message)
-            except Refusal as refused:
-                self.outbox += [Output(connection, request_id, refused.reply), Output(connection, 0, None)]
+            self._greet(connection, request_id, message)
             return
         session.heard = now
         if request_id in session.replies:
             session.send(session.replies[request_id], request_id)
-        elif request_id in session.waits:
+            return
+        if request_id in session.waits:
             raise ProtocolError(f"request id {request_id} is in use")
-        elif isinstance(message, m.Unknown):
-            unsupported = f"this daemon ({pgproto.__version__}) does not know {printable(message.kind, 40)!r}"
-            Request(session, request_id, False).answer(m.Refused(Code.UNSUPPORTED.value, unsupported))
-        elif not request_id and not isinstance(message, m.Ack | m.Withdraw | m.Report | m.Gone | m.Heartbeat):
+        if isinstance(message, m.Unknown):
+            self._refuse(Request(session, request_id, False), self._unreadable(message))
+            return
+        if not request_id and type(message) not in _NOTICES:
             raise ProtocolError(f"{message.kind} needs a request id")
-        else:
-            request = Request(session, request_id, message.once and not session.local)
-            self.counters.requests[message.kind] += 1
-            try:
-                reply = self._handle(request, message)
-            except Refusal as refused:
-                reply = refused.reply
-            if reply is not None:
+        self.counters.requests[message.kind] += 1
+        request = Request(session, request_id, message.once and not session.local, size)
+        try:
+            self._admit(session, message, size)
+            if (reply := self._handle(request, message)) is not None:
                 request.answer(reply)
+            elif request_id in session.waits:
+                self._admit_wait(request, message)
+        except Refusal as refused:
+            self._refuse(request, refused.reply)
+
+    def heard(self, connection: Peer, now: float) -> None:
+        """Part of a frame has moved. A client's heartbeats may be stuck behind it."""
+        if session := self._connections.get(connection):
+            session.heard = now
+
+    def disconnected(self, connection: Peer, now: float) -> None:
+        self.clock.now = now
+        if session := self._connections.get(connection):
+            self.roster.detach(session)
+            self.jobs[session.job].disconnected(session)
+            if session.local:
+                self.roster.end(session)
+
+    def tick(self, now: float) -> None:
+        self.clock.advance(now)
+
+    def excuse(self, seconds: float) -> None:
+        """The daemon itself was away for that long, so that time counts against nobody."""
+        self.clock.postpone(seconds)
+        for session in self.sessions.values():
+            session.heard += seconds
+
+    def review_rights(self) -> None:
+        """The tokens have changed: hang up on the clients that they no longer admit."""
+        for session in list(self._connections.values()):
+            if session.token is not None:
+                rights = self.access.rights_of(session.token)
+                if rights is None or (session.job and not rights.allows(session.job)):
+                    self.roster.hang_up(session)
+                    self.jobs[session.job].disconnected(session)
+                else:
+                    session.rights = rights
+
+    # Clients inside the daemon
 
     def open_local(self, connection: Peer, job: str, rights: Rights, now: float) -> Job:
-        """Open a session for a client inside the daemon. Raises Refusal."""
+        """Raises Refusal."""
         self.clock.now = now
-        if job:
-            rights.require(job)
-        session = self._open(m.Hello(job, self._new_secret()), rights)
-        session.local, session.connection = True, connection
-        self._connections[connection] = session
+        self._check_entry(job, rights)
+        self.roster.check_room(job)
+        session = self.roster.add_session(self.context.new_secret(), job, float("inf"))
+        session.local, session.rights = True, rights
+        self.roster.attach(session, connection)
         return self.jobs[job]
 
     def call(self, connection: Peer, message: m.Message, now: float) -> m.Message:
         """Answer a local session's request at once, withdrawing it if it would wait."""
-        if connection not in self._connections:
+        if (session := self._connections.get(connection)) is None:
             return m.Refused(Code.SESSION_LOST.value, "this session is over")
         earlier = len(self.outbox)
         self.receive(connection, Frame(_CALL_ID, message), now)
-        if _CALL_ID in self._connections[connection].waits:
+        if _CALL_ID in session.waits:
             self.receive(connection, Frame(0, m.Withdraw(_CALL_ID)), now)
         for index in reversed(range(earlier, len(self.outbox))):
             peer, request_id, reply = self.outbox[index]
             if peer is connection and request_id == _CALL_ID and reply is not None:
                 del self.outbox[index]
                 return reply
-        return m.Ok()  # it was a notice
+        return m.Ok()  # it was a notice, or it ended its own session
 
-    def disconnected(self, connection: Peer, now: float) -> None:
-        self.clock.now = now
-        if session := self._connections.pop(connection, None):
-            session.detach()
-            self.jobs[session.job].disconnected(session)
-            if session.local:
-                self._end(session)
+    # The handshake
 
-    def tick(self, now: float) -> None:
-        self.clock.advance(now)
+    def _greet(self, connection: Peer, request_id: int, message: m.Message | m.Unknown) -> None:
+        if not isinstance(message, m.Hello):
+            raise ProtocolError("the first message must be hello")
+        try:
+            session = self._find_session(message)
+        except Refusal as refused:
+            self._count(refused.reply)
+            self.outbox += [(connection, request_id, refused.reply), (connection, 0, None)]
+            return
+        pending = set(message.pending)
+        for answered in [each for each in session.replies if each <= message.issued and each not in pending]:
+            session.forget_reply(answered)
+        self.roster.attach(session, connection)
+        frame_limit = self.limits.max_frame
+        session.send(
+            m.Welcome(self._instance, pgproto.__version__, frame_limit, self._public, session.lapsed),
+            request_id,
+        )
+        if session.lapsed:
+            session.lapsed = False
+            session.save()
+        self.roster.check_lease(session)
+        self.jobs[session.job].reconnected(session)
 
-    def excuse_silence(self, now: float) -> None:
-        """The daemon itself was not listening, so nobody's silence until `now` counts."""
-        for session in self.sessions.values():
-            session.heard = now
+    def _check_entry(self, job: str, rights: Rights) -> None:
+        if self.unavailable is not None:
+            raise refusal(Code.UNAVAILABLE, self.unavailable)
+        if job:
+            rights.require(job)
 
-    def _describe(self, message: m.Status, rights: Rights, then: Callable[[m.Ok], object]) -> None:
-        """Give `then` the status, once the ranks concerned have said what they are doing."""
-        detailed = message.job is not None
+    def _find_session(self, hello: m.Hello) -> Session:
+        rights = self.access.check(hello.token)
+        self._check_entry(hello.job, rights)
+        if hello.instance not in (None, self._instance):
+            raise refusal(
+                Code.SESSION_LOST,
+                "it was restarted and came back empty: it kept no keys or groups (see pgserver --state)",
+            )
+        session = self.sessions.get(hello.session)
+        if session is None:
+            if hello.instance is not None:
+                raise self.roster.why_lost(hello.job)
+            if not 16 <= len(hello.session) <= 64 or hello.liveness <= 0:
+                raise refusal(Code.INVALID, "a session needs an id of 16 to 64 bytes and a positive liveness")
+            self.roster.check_room(hello.job)
+            session = self.roster.add_session(hello.session, hello.job, hello.liveness)
+            session.save()
+        elif session.job != hello.job:
+            raise refusal(Code.INVALID, "this session belongs to another job")
+        session.rights = rights
+        session.token = fingerprint(hello.token) if hello.token and self.access.required else None
+        return session
 
-        def chosen() -> list[Job]:
-            return [job for job in self._visible(rights) if message.job in (None, job.name)]
+    # Requests
 
-        def reply() -> None:
-            jobs = [status.describe_job(job, self.clock.now, detailed) for job in chosen()]
-            then(m.Ok({"version": pgproto.__version__, "now": self.clock.now, "jobs": jobs}))
+    def _unreadable(self, message: m.Unknown) -> m.Refused:
+        if message.excess is None:
+            unknown = f"this daemon ({pgproto.__version__}) does not know {printable(message.kind, 40)!r}"
+            return m.Refused(Code.UNSUPPORTED.value, unknown)
+        what = f"the request has too {'many items' if message.excess == 'items' else 'much nesting'}"
+        return m.Refused(Code.LIMIT.value, self.limits.exceeded(f"max_{message.excess}", what))
 
-        groups = [group for job in chosen() for group in job.groups.values()]
-        status.refresh(self.clock, groups, reply, detailed, message.stacks)
+    def _admit(self, session: Session, message: m.Message, size: int) -> None:
+        if session.local and (type(message) is m.Watch or getattr(message, "ephemeral", False)):
+            raise refusal(Code.UNSUPPORTED, "a local session is not stored, so nothing stored can be its own")
+        if size > FRAME_OVERHEAD and type(message) not in STORE_REQUESTS:
+            raise refusal(Code.LIMIT, f"{message.kind} has {size} bytes; the limit is {FRAME_OVERHEAD}")
+        if message.once:
+            if self.read_only is not None and type(message) is not m.Watch:
+                raise refusal(Code.LIMIT, self.read_only)
+            session.quota.check_pending()
 
-    def _visible(self, rights: Rights) -> list[Job]:
-        return [self.jobs[name] for name in sorted(self.jobs) if name and rights.allows(name)]
+    def _admit_wait(self, request: Request, message: m.Message) -> None:
+        # A client's own waits on the store must not shut out those of its group.
+        most = self.limits.max_waiters + (0 if type(message) in STORE_REQUESTS else self.limits.max_waiters)
+        session = request.session
+        try:
+            if len(session.waits) > most:
+                raise session.quota.over("max_waiters", "this client has too many requests waiting")
+            session.quota.check_pending()
+        except Refusal:
+            request.withdraw()
+            raise
 
-    def _delete(self, name: str) -> bool:
-        if not name or (job := self.jobs.get(name)) is None:
-            return False
-        for session in list(job.sessions):
-            self._end(session)
-        job.store.close(m.Ok())
-        self.jobs.pop(name, None)
-        self._finished.pop(name, None)
-        return True
+    def _refuse(self, request: Request, reply: m.Message) -> None:
+        self._count(reply)
+        request.answer(reply)
+
+    def _count(self, reply: m.Message) -> None:
+        if isinstance(reply, m.Refused):
+            self.counters.refusals[reply.code] += 1
 
     def _handle(self, request: Request, message: m.Message) -> m.Message | None:
         session = request.session
+        if type(message) in JOB_REQUESTS:
+            return self._job_of(session).handle(request, message)
         match message:
             case m.Heartbeat():
-                return m.Ok()
+                return ALIVE
             case m.Ack():
                 for request_id in message.requests:
-                    session.replies.pop(request_id, None)
+                    session.forget_reply(request_id)
             case m.Withdraw():
                 if waiting := session.waits.get(message.request):
                     waiting.answer(waiting.withdraw()())
             case m.Goodbye():
                 request.answer(m.Ok())
-                self._end(session)
+                self.roster.end(session)
+            case m.Explain():
+                self._explain(request)
+            case m.Status():
+                self._describe(request, message)
             case m.ListJobs():
                 return m.Ok([job.summary() for job in self._visible(session.rights)])
             case m.DeleteJob():
-                session.rights.require_admin()
-                return m.Ok(self._delete(message.job))
-            case m.Status():
-                if message.job is not None:
-                    session.rights.require(message.job)
-                request.wait(lambda: withdrawn("the ranks have not answered yet"))
-                self._describe(message, session.rights, request.answer)
-            case m.Explain():
-                self._explain(request)
+                self._delete(request, message.job)
             case _:
-                return self.jobs[session.job].handle(request, message)
+                raise refusal(Code.UNSUPPORTED, f"{message.kind!r} is not a request")
         return None
+
+    def _job_of(self, session: Session) -> Job:
+        if not session.job:
+            raise refusal(Code.INVALID, "this session named no job, so it has no store or group")
+        return self.jobs[session.job]
+
+    def _visible(self, rights: Rights) -> list[Job]:
+        return [self.jobs[name] for name in sorted(self.jobs) if name and rights.allows(name)]
+
+    def _describe(self, request: Request, message: m.Status) -> None:
+        rights = request.session.rights
+
+        def chosen() -> list[Job]:
+            if message.job is None:
+                return self._visible(rights)
+            return [self.jobs[message.job]] if message.job and message.job in self.jobs else []
+
+        if message.job is not None:
+            rights.require(message.job)
+        request.wait(lambda: withdrawn("the ranks have not answered yet"))
+        status.collect(self.clock, chosen, message, lambda found: request.answer(m.Ok(found)))
 
     def _explain(self, request: Request) -> None:
         """All the ranks of a stuck group ask at about one time, so they share an answer."""
-        group, _ = self.jobs[request.session.job].membership(request)
+        group, _ = self._job_of(request.session).membership(request)
         request.wait(lambda: withdrawn("the ranks have not answered yet"))
         askers = self._explaining.setdefault(group, [])
         askers.append(request)
 
-        def reply() -> None:
-            verdict = m.Ok(status.verdict(group, self.clock.now))
+        def reply(verdict: str) -> None:
             for asker in self._explaining.pop(group):
-                asker.answer(verdict)
+                asker.answer(m.Ok(verdict))
 
         if len(askers) == 1:
-            self.clock.after(0.1, lambda: status.refresh(self.clock, [group], reply, everyone=False))
+            self.clock.after(0.1, lambda: status.explain(self.clock, group, reply))
 
-    def _hello(self, connection: Peer, request_id: int, hello: m.Hello) -> None:
-        rights = self.access.check(hello.token)
-        if hello.job:
-            rights.require(hello.job)
-        if hello.instance not in (None, self._instance):
-            raise refusal(
-                Code.SESSION_LOST, "it was restarted and came back empty: it kept no keys or groups"
-            )
-        session = self.sessions.get(hello.session)
-        if session is None:
-            session = self._open(hello, rights)
-        elif session.job != hello.job:
-            raise refusal(Code.INVALID, "this session belongs to another job")
-        self._hang_up(session)
-        session.replies = {key: session.replies[key] for key in hello.pending if key in session.replies}
-        session.connection, session.heard = connection, self.clock.now
-        self._connections[connection] = session
-        welcome = m.Welcome(self._instance, pgproto.__version__, self.max_frame, self._public, session.lapsed)
-        session.send(welcome, request_id)
-        session.lapsed = False
-        self._check_lease(session)
-        self.jobs[session.job].reconnected(session)
-
-    def _open(self, hello: m.Hello, rights: Rights) -> Session:
-        if hello.instance is not None:
-            raise refusal(Code.SESSION_LOST, "it heard nothing from this client for too long, and forgot it")
-        if len(hello.session) < 16 or hello.liveness <= 0:
-            raise refusal(Code.INVALID, "a session needs an id of 16 bytes or more and a positive liveness")
-        session = self.sessions[hello.session] = Session(
-            hello.session, hello.job, hello.liveness, rights, self.outbox
-        )
-        if hello.job not in self.jobs:
-            self.jobs[hello.job] = Job(self.clock, hello.job, self._new_secret)
-        self.jobs[hello.job].sessions[session] = None
-        self._finished.pop(hello.job, None)
-        return session
-
-    def _check_lease(self, session: Session) -> None:
-        if session.lease is not None:
-            session.lease.cancel()
-        deadline = session.heard + session.liveness
-        if self.clock.now >= deadline + LINGER:
-            self.jobs[session.job].lapsed(session, "was silent")
-            self._end(session)
-            return
-        if self.clock.now >= deadline and not session.lapsed:
-            how = "it is frozen or cut off" if session.connected else "it is dead or cut off"
-            session.lapsed = True
-            self._hang_up(session)
-            self.jobs[session.job].lapsed(session, f"was silent for {duration(session.liveness)} ({how})")
-        session.lease = self.clock.at(deadline + LINGER * session.lapsed, lambda: self._check_lease(session))
-
-    def _hang_up(self, session: Session) -> None:
-        if session.connection is not None:
-            self.outbox.append(Output(session.connection, 0, None))
-            del self._connections[session.connection]
-            session.detach()
-
-    def _end(self, session: Session) -> None:
-        self._hang_up(session)
-        if session.lease is not None:
-            session.lease.cancel()
-        del self.sessions[session.id]
-        job = self.jobs[session.job]
-        job.remove(session)
-        if job.sessions or not job.store.empty:
-            return
-        if not job.endings:
-            del self.jobs[job.name]
-            return
-        self._finished[job.name] = None
-        if len(self._finished) > KEPT_FINISHED_JOBS:
-            oldest = next(iter(self._finished))
-            del self._finished[oldest], self.jobs[oldest]
-
-    def _new_secret(self) -> bytes:
-        return hmac.digest(self._seed, b"%d" % next(self._secrets), "sha256")
+    def _delete(self, request: Request, name: str) -> None:
+        request.session.rights.require_admin()
+        job = self.jobs.get(name) if name else None
+        request.answer(m.Ok(job is not None))  # first, since the asker may be one of the job's clients
+        if job is not None:
+            log.info("job %r: deleted by an admin", name)
+            self.roster.delete(job, "an admin deleted the job")

@@ -52,11 +52,6 @@ class Generation:
     def present(self) -> list[Member]:
         return [member for rank, member in enumerate(self.members) if rank not in self.gone]
 
-    def store(self, name: str) -> Store:
-        if name not in self.stores:
-            self.stores[name] = Store(self._clock)
-        return self.stores[name]
-
     def member(self, rank: int | None) -> Member:
         if rank is None or not 0 <= rank < len(self.members):
             raise refusal(Code.INVALID, f"rank {rank} is not in a group of {len(self.members)}")

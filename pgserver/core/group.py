@@ -19,6 +19,8 @@ from pgserver.core.session import Request, refusal
 
 GRACE = 2.0  # for a holder to answer, or to come back, when somebody else wants its place
 REVIEW = 0.05  # how often contested arrivals are looked at again
+RETURN = 1.0  # after a restart, most members are back within this, so probes wait for it
+MOST_PROBES = 64  # for one member in one round
 PROBE_PAUSES = (0.01, 1.0)  # between rounds of probes: the first, and the longest
 
 
@@ -26,6 +28,12 @@ class Host(Protocol):
     """What a group needs from its job."""
 
     def new_secret(self) -> bytes: ...
+
+    def generation_formed(self, group: "Group", previous: Generation | None) -> None: ...
+
+    def group_changed(self, group: "Group") -> None: ...
+
+    def member_going(self, group: "Group", member: Member) -> None: ...
 
     def generation_over(self, group: "Group", generation: Generation) -> None: ...
 
@@ -37,8 +45,12 @@ class Challenge:
     """The question to some occupants whether they are still there."""
 
     rivals: list[Member]
-    deadline: float
+    grace: Timer  # a timer and not a time, so that it does not run while the daemon is away
     alive: Member | None = None
+
+    @property
+    def over(self) -> bool:
+        return self.grace.action is None
 
 
 class Group:
@@ -73,6 +85,26 @@ class Group:
     def terms(self) -> m.Join | None:
         """The sizes that all occupants asked for."""
         return next((member.join for member in itertools.chain(self.seated, self.newcomers)), None)
+
+    def resume(
+        self,
+        members: list[Member],
+        gone: dict[int, str],
+        commits: int,
+        started: float,
+        ending: m.Ended | None,
+    ) -> None:
+        """Take up a stored generation. None of its members is connected yet."""
+        generation = self.generation = Generation(self._clock, self, self._next_number, members)
+        generation.gone, generation.started, generation.ending = gone, started, ending
+        self._next_number += 1
+        self.commits = commits
+        self._winding_down = any(members[rank].fate is None for rank in gone)
+        for member in generation.present():
+            self.seated[member] = None
+            self._note_claims(member)
+            self._unreached[member.join.endpoint.listener] = member
+        self._schedule("return", RETURN, self._probe)
 
     # Coming
 
@@ -133,9 +165,10 @@ class Group:
     def _review(self, member: Member) -> None:
         """Admit a claimant, refuse it, or leave it for the next review."""
         challenge = self._claims[member]
-        if challenge is not None and challenge.alive is None and self._clock.now >= challenge.deadline:
+        if challenge is not None and challenge.alive is None and challenge.over:
             rivals, challenge.rivals = challenge.rivals, []
-            for silent in rivals:
+            # One that has not been back since a restart may not know of it. A probe or its liveness decides.
+            for silent in [rival for rival in rivals if not rival.session.restored]:
                 self.expel(
                     silent, f"did not answer for {duration(GRACE)} when another process took its place"
                 )
@@ -189,7 +222,7 @@ class Group:
         return None, None
 
     def _challenge(self, rivals: list[Member]) -> Challenge:
-        challenge = Challenge(rivals, self._clock.now + GRACE)
+        challenge = Challenge(rivals, self._clock.after(GRACE, lambda: None))
         for rival in rivals:
             inquire(self._clock, [rival], GRACE, self._noting_life(challenge, rival))
         return challenge
@@ -205,19 +238,22 @@ class Group:
     def _challenge_all(self) -> Challenge:
         """One challenge serves all the claimants of a restarted job."""
         shared = self._challenge_to_all
-        if shared is None or shared.alive is not None or self._clock.now >= shared.deadline:
+        if shared is None or shared.alive is not None or shared.over:
             shared = self._challenge_to_all = self._challenge([*self.seated, *self.newcomers])
         return shared
 
     def _admit(self, member: Member) -> None:
         del self._claims[member]
         self.newcomers[member] = None
-        if member.rank is not None:
-            self._holders[member.rank] = member
-        if member.join.run_id is not None:
-            self._runs[member] = member.join.run_id
+        self._note_claims(member)
         self._settled_at = self._clock.now + member.join.settle
         self._form()
+
+    def _note_claims(self, member: Member) -> None:
+        if member.join.rank is not None:
+            self._holders[member.join.rank] = member
+        if member.join.run_id is not None:
+            self._runs[member] = member.join.run_id
 
     def _form(self) -> None:
         terms = self.terms
@@ -244,8 +280,9 @@ class Group:
         self.seated = dict.fromkeys(members)
         self._regrouping, self._winding_down = 0, False
         self._cancel("laggards")
-        self.generation = Generation(self._clock, self, self._next_number, members)
+        previous, self.generation = self.generation, Generation(self._clock, self, self._next_number, members)
         self._next_number += 1
+        self._host.generation_formed(self, previous)
         self._announce(self.generation, admitted)
 
     def _announce(self, generation: Generation, admitted: list[Member]) -> None:
@@ -274,6 +311,7 @@ class Group:
 
     def commit(self) -> m.Committed:
         self.commits += 1
+        self._host.group_changed(self)
         assert self.terms is not None
         return m.Committed(self.commits, min(len(self.newcomers), self.terms.max_size - len(self.seated)))
 
@@ -323,6 +361,7 @@ class Group:
         return member in self.seated or member in self.newcomers
 
     def _remove(self, member: Member) -> None:
+        self._host.member_going(self, member)
         if member.rank is not None and self._holders.get(member.rank) is member:
             del self._holders[member.rank]
         self._unreached.pop(member.join.endpoint.listener, None)
@@ -358,10 +397,14 @@ class Group:
             self.expel(member, "died")
 
     def _probe(self) -> None:
-        probers = [member for member in (*self.seated, *self.newcomers) if member.session.connected]
-        if not self._unreached:
+        if not self._unreached or "return" in self._timers:
             return
-        for index, member in enumerate(self._unreached.values() if probers else ()):
+        everyone = itertools.chain(self.seated, self.newcomers, self._claims)
+        probers = [member for member in everyone if member.session.connected]
+        suspects = list(self._unreached.values())
+        most = MOST_PROBES * len(probers) // 2
+        start = self._probe_round * most % len(suspects)
+        for index, member in enumerate((suspects[start:] + suspects[:start])[:most]):
             for turn in {(index + 2 * self._probe_round + extra) % len(probers) for extra in (0, 1)}:
                 probers[turn].session.send(m.Probe(member.join.endpoint))
         first, longest = PROBE_PAUSES

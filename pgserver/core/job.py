@@ -1,23 +1,29 @@
 """One job: its store, its groups, and which of its sessions is which member."""
 
 import logging
+import math
+import typing
 from collections import deque
-from collections.abc import Callable
 from dataclasses import dataclass
 
 from pgproto import messages as m
 from pgproto.errors import Code
 from pgproto.text import printable
-from pgserver.core.clock import Clock
+from pgserver.core.clock import Timer
+from pgserver.core.context import Context
 from pgserver.core.generation import Generation
 from pgserver.core.group import Group, check_join
 from pgserver.core.member import Member
+from pgserver.core.quota import Quota
 from pgserver.core.session import Refusal, Request, Session, refusal
 from pgserver.core.store import Store
 
 log = logging.getLogger("pgserver")
 
 KEPT_ENDINGS = 32
+
+STORE_REQUESTS = frozenset(typing.get_args(m.StoreRequest))
+JOB_REQUESTS = STORE_REQUESTS | {m.Arrive, m.Join, m.Regroup, m.Lookup, m.Members, m.Fault, m.Report, m.Gone}
 
 
 @dataclass(slots=True)
@@ -31,33 +37,67 @@ class Ending:
 
 
 class Job:
-    def __init__(self, clock: Clock, name: str, new_secret: Callable[[], bytes]) -> None:
+    def __init__(self, context: Context, name: str) -> None:
         self.name = name
-        self.new_secret = new_secret
-        self.store = Store(clock)
+        self.new_secret = context.new_secret
+        self.quota = Quota(context.limits)
+        self.store = Store(context, self.quota, (name,))
+        self.connected = 0  # of its sessions
+        self.idle_since = 0.0
+        self.expiry: Timer | None = None  # while none is connected
         self.sessions: dict[Session, None] = {}
         self.groups: dict[str, Group] = {}
         self.members: dict[Session, tuple[Group, Member]] = {}
         self.endings: deque[Ending] = deque(maxlen=KEPT_ENDINGS)
-        self._clock = clock
+        self._context = context
+        self._clock = context.clock
+        self._journal = context.journal
 
     def summary(self) -> dict[str, object]:
         return {
             "name": self.name,
-            "clients": sum(session.connected for session in self.sessions),
+            "clients": self.connected,
             "groups": len(self.groups),
-            "keys": len(self.store.entries),
-            "bytes": sum(len(key) + len(entry.value) for key, entry in self.store.entries.items()),
-            "expires_in": None,
+            "keys": self.quota.keys,
+            "bytes": self.quota.bytes,
+            "expires_in": self._expires_in(),
         }
+
+    def _expires_in(self) -> float | None:
+        if self.expiry is None or math.isinf(self.expiry.when):
+            return None
+        return max(0.0, self.expiry.when - self._clock.now)
+
+    def save(self, urgent: bool = True) -> None:
+        if self.name:
+            self._journal.put(("job", self.name), self._record, urgent)
+
+    def _record(self) -> object:
+        return None if self.expiry is None else self.idle_since, list(self.endings)
+
+    def close(self) -> None:
+        """It has no sessions by now, and so no groups or waits."""
+        if self.expiry is not None:
+            self.expiry.cancel()
+        self.store.close(m.Ok())
+        if self.name:
+            self._journal.put(("job", self.name), None)
+
+    def store_of(self, group: Group, name: str) -> Store:
+        """One of the stores of the group's generation."""
+        generation = group.live
+        assert generation is not None
+        if name not in generation.stores:
+            path = self.name, group.name, generation.number, name
+            generation.stores[name] = Store(self._context, self.quota, path)
+        return generation.stores[name]
 
     def handle(self, request: Request, message: m.Message) -> m.Message | None:
         """Returns the reply, or None if the request waits or has been answered."""
-        if isinstance(message, m.StoreRequest):
-            if message.scope is None:
-                return self.store.handle(request, message)
-            _, generation = self._in_generation(request, message.scope.generation)
-            return generation.store(message.scope.name).handle(request, message)
+        if type(message) in STORE_REQUESTS:
+            asked = typing.cast(m.StoreRequest, message)
+            store = self.store if asked.scope is None else self._store_in(request, asked.scope)
+            return store.handle(request, asked)
         match message:
             case m.Arrive():
                 member, generation = self._in_generation(request, message.generation)
@@ -79,9 +119,14 @@ class Job:
                 self._report(request, message)
             case m.Gone():
                 self.membership(request)[0].found_gone(message.listener)
-            case _:
-                raise refusal(Code.UNSUPPORTED, f"{message.kind!r} is not a request")
         return None
+
+    def _store_in(self, request: Request, scope: m.Scope) -> Store:
+        _, generation = self._in_generation(request, scope.generation)
+        if scope.name not in generation.stores:
+            self.quota.check_name(scope.name)
+            self.quota.check_pending()
+        return self.store_of(self.members[request.session][0], scope.name)
 
     def membership(self, request: Request) -> tuple[Group, Member]:
         if request.session not in self.members:
@@ -110,11 +155,15 @@ class Job:
         return member, generation
 
     def _join(self, request: Request, join: m.Join) -> None:
+        if join.max_size > self.quota.limits.max_group_size:
+            raise self.quota.over("max_group_size", f"the group would have up to {join.max_size} members")
         check_join(join)
+        self.quota.check_name(join.name)
         if request.session in self.members:
             group, member = self.members[request.session]
             if member in group.seated or member.request is not None:
                 raise refusal(Code.INVALID, "a session joins one group, once")
+            self._forget_fate(member)
         if join.name not in self.groups:
             numbers = [ending.reason.generation or 0 for ending in self.endings if ending.group == join.name]
             self.groups[join.name] = Group(self._clock, self, join.name, max(numbers, default=-1) + 1)
@@ -156,6 +205,7 @@ class Job:
         stores = [self.store]
         if session in self.members:
             group, member = self.members.pop(session)
+            self._forget_fate(member)
             if member in group.seated:
                 stores.extend(group.live.stores.values() if group.live else ())
                 group.leave(member)
@@ -165,10 +215,40 @@ class Job:
 
     # As its groups' host
 
+    def generation_formed(self, group: Group, previous: Generation | None) -> None:
+        assert group.generation is not None
+        self._forget_seats(group, previous)
+        for member in group.generation.members:
+            self._save_seat(group, member)
+        self.group_changed(group)
+
+    def group_changed(self, group: Group) -> None:
+        generation = group.generation
+        assert generation is not None
+        self._journal.put(
+            ("group", self.name, group.name),
+            (
+                generation.number,
+                len(generation.members),
+                group.commits,
+                generation.started,
+                generation.ending,
+            ),
+        )
+
+    def member_going(self, group: Group, member: Member) -> None:
+        if member in group.seated:
+            self._save_seat(group, member)
+        if member.fate is not None:
+            self._journal.put(("fate", member.session.id), (member.join, member.rank, member.fate))
+
     def generation_over(self, group: Group, generation: Generation) -> None:
         reason = generation.ending
         assert reason is not None
         self.endings.append(Ending(group.name, len(generation.members), self._clock.now, reason))
+        self._context.counters.endings[reason.cause] += 1
+        self.group_changed(group)
+        self.save()
         log.log(
             logging.WARNING if reason.ranks or reason.ends else logging.INFO,
             "job %r, group %r: generation %d ended: %s",
@@ -178,3 +258,19 @@ class Job:
     def group_empty(self, group: Group) -> None:
         if self.groups.get(group.name) is group:
             del self.groups[group.name]
+            if group.generation is not None:
+                self._journal.put(("group", self.name, group.name), None)
+                self._forget_seats(group, group.generation)
+
+    def _save_seat(self, group: Group, member: Member) -> None:
+        assert group.generation is not None and member.rank is not None
+        record = member.session.id, member.join, group.generation.gone.get(member.rank), member.fate
+        self._journal.put(("seat", self.name, group.name, member.rank), record)
+
+    def _forget_seats(self, group: Group, generation: Generation | None) -> None:
+        for rank in range(0 if generation is None else len(generation.members)):
+            self._journal.put(("seat", self.name, group.name, rank), None)
+
+    def _forget_fate(self, member: Member) -> None:
+        if member.fate is not None:
+            self._journal.put(("fate", member.session.id), None)

@@ -20,28 +20,33 @@ class Member:
         self.report = m.Report()
         self.reported = 0.0
         self._asked = 0
-        self._listeners: list[tuple[m.Inquire, Callable[[], object]]] = []
+        self._listeners: dict[int, tuple[m.Inquire, Callable[[], object]]] = {}
 
     def __str__(self) -> str:
         where = f"{printable(self.join.endpoint.host, 100)}, pid {self.join.endpoint.pid}"
         return f"a newcomer ({where})" if self.rank is None else f"rank {self.rank} ({where})"
 
-    def ask(self, then: Callable[[], object], stacks: bool = False) -> None:
+    def ask(self, then: Callable[[], object], stacks: bool = False) -> int:
         """Call `then` once it has sent a report that it wrote after this moment: proof that it lives."""
         self._asked += 1
-        self._listeners.append((m.Inquire(self._asked, stacks), then))
+        self._listeners[self._asked] = m.Inquire(self._asked, stacks), then
         self.ask_again()
+        return self._asked
 
     def ask_again(self) -> None:
         if self._listeners:
-            self.session.send(self._listeners[-1][0])
+            self.session.send(next(reversed(self._listeners.values()))[0])
+
+    def stop_asking(self, inquiry: int) -> None:
+        self._listeners.pop(inquiry, None)
 
     def receive(self, report: m.Report, now: float) -> None:
+        report.stacks = report.stacks or self.report.stacks
         self.report, self.reported = report, now
-        due = [then for asked, then in self._listeners if asked.inquiry <= report.inquiry]
-        del self._listeners[: len(due)]
-        for then in due:
-            then()
+        self._asked = max(self._asked, min(report.inquiry, 2**62))  # it may have been asked before a restart
+        for inquiry in [each for each in self._listeners if each <= report.inquiry]:
+            if listener := self._listeners.pop(inquiry, None):
+                listener[1]()
 
 
 def inquire(
@@ -52,20 +57,26 @@ def inquire(
     stacks: bool = False,
 ) -> None:
     """Ask `members` for reports. `then` gets those that stayed silent, at the latest after `patience`."""
-    silent = dict.fromkeys(members)
+    silent = dict.fromkeys(members, 0)  # -> the number of its inquiry
     if not silent:
         then([])
         return
-    timer = clock.after(patience, lambda: then(list(silent)))
+
+    def give_up() -> None:
+        for member, inquiry in silent.items():
+            member.stop_asking(inquiry)
+        then(list(silent))
+
+    timer = clock.after(patience, give_up)
 
     def listener(member: Member) -> Callable[[], None]:
         def heard() -> None:
             del silent[member]
-            if not silent and timer.action is not None:
+            if not silent:
                 timer.cancel()
                 then([])
 
         return heard
 
     for member in list(silent):
-        member.ask(listener(member), stacks)
+        silent[member] = member.ask(listener(member), stacks)

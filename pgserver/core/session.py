@@ -2,14 +2,19 @@
 
 from collections import deque
 from collections.abc import Callable
-from typing import TYPE_CHECKING, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from pgproto.errors import Code
-from pgproto.messages import Message, Refused
+from pgproto.messages import Item, Message, Refused
 from pgserver.core.clock import Timer
+from pgserver.core.journal import Journal
 
 if TYPE_CHECKING:
     from pgserver.core.access import Rights
+    from pgserver.core.quota import Quota
+
+REPLY_WEIGHT = 128  # roughly what the objects behind a kept reply and a waiting request take
+WAIT_WEIGHT = 1024
 
 
 class Peer(Protocol):
@@ -18,12 +23,8 @@ class Peer(Protocol):
     def deliver(self, request_id: int, message: Message | None) -> None: ...
 
 
-class Output(NamedTuple):
-    """Something for the shell to do: send `message`, or close the connection if there is none."""
-
-    connection: Peer
-    id: int
-    message: Message | None
+Output = tuple[Peer, int, Message | None]
+"""Something for the shell to do: send a message with an id, or close the connection if there is none."""
 
 
 class Refusal(Exception):
@@ -37,8 +38,13 @@ def refusal(code: Code, message: str) -> Refusal:
     return Refusal(Refused(code.value, message))
 
 
+def withdrawn(message: str, missing: list[str] | None = None) -> Callable[[], Message]:
+    return lambda: Refused(Code.WITHDRAWN.value, message, missing or [])
+
+
 class Session:
     __slots__ = (
+        "_journal",
         "_outbox",
         "connection",
         "heard",
@@ -48,25 +54,39 @@ class Session:
         "lease",
         "liveness",
         "local",
+        "quota",
         "replies",
+        "restored",
         "rights",
+        "token",
         "waits",
     )
 
+    rights: "Rights"
+
     def __init__(
-        self, session_id: bytes, job: str, liveness: float, rights: "Rights", outbox: deque[Output]
+        self,
+        session_id: bytes,
+        job: str,
+        liveness: float,
+        quota: "Quota",
+        journal: Journal,
+        outbox: deque[Output],
     ) -> None:
-        self.rights = rights
-        self.local = False  # inside the daemon: it ends with its connection, and resends nothing
         self.id = session_id
         self.job = job
         self.liveness = liveness
+        self.quota = quota
+        self.token: bytes | None = None  # its fingerprint
+        self.local = False  # inside the daemon: it ends with its connection, and resends nothing
+        self.restored = False  # read from storage, and not heard from since
         self.connection: Peer | None = None
         self.heard = 0.0
         self.lapsed = False
         self.lease: Timer | None = None
         self.replies: dict[int, Message] = {}
         self.waits: dict[int, Request] = {}
+        self._journal = journal
         self._outbox = outbox
 
     @property
@@ -75,7 +95,20 @@ class Session:
 
     def send(self, message: Message, request_id: int = 0) -> None:
         if self.connection is not None:
-            self._outbox.append(Output(self.connection, request_id, message))
+            self._outbox.append((self.connection, request_id, message))
+
+    def save(self) -> None:
+        self._journal.put(("session", self.id), (self.job, self.liveness, self.lapsed))
+
+    def keep_reply(self, request_id: int, reply: Message) -> None:
+        self.replies[request_id] = reply
+        self.quota.pending += _weight(reply)
+        self._journal.put(("reply", self.id, request_id), (reply.kind, reply))
+
+    def forget_reply(self, request_id: int) -> None:
+        if (reply := self.replies.pop(request_id, None)) is not None:
+            self.quota.pending -= _weight(reply)
+            self._journal.put(("reply", self.id, request_id), None, urgent=False)
 
     def detach(self) -> None:
         """Forget the connection and its waits. A client that comes back sends those again."""
@@ -83,20 +116,31 @@ class Session:
         while self.waits:
             request = self.waits.popitem()[1]
             request.answered = True
+            self.quota.pending -= request.weight
             request.withdraw()
+            del request.withdraw
+
+    def end(self) -> None:
+        if self.lease is not None:
+            self.lease.cancel()
+        for request_id in list(self.replies):
+            self.forget_reply(request_id)
+        if not self.local:
+            self._journal.put(("session", self.id), None)
 
 
 class Request:
     """One request, from its arrival to its answer."""
 
-    __slots__ = ("answered", "id", "once", "session", "withdraw")
+    __slots__ = ("answered", "id", "once", "session", "weight", "withdraw")
 
     withdraw: Callable[[], Callable[[], Message]]
 
-    def __init__(self, session: Session, request_id: int, once: bool) -> None:
+    def __init__(self, session: Session, request_id: int, once: bool, size: int = 0) -> None:
         self.session = session
         self.id = request_id
         self.once = once
+        self.weight = WAIT_WEIGHT + size
         self.answered = False
 
     def wait(self, withdraw: Callable[[], Callable[[], Message]]) -> None:
@@ -106,18 +150,23 @@ class Request:
         a pass over a whole group, which a client that has merely disconnected must not cause.
         """
         self.withdraw = withdraw
-        self.session.waits[self.id] = self
+        session = self.session
+        if self.id not in session.waits:
+            session.waits[self.id] = self
+            session.quota.pending += self.weight
 
     def answer(self, reply: Message) -> None:
         if self.answered or not self.id:
             return
         self.answered = True
-        if self.session.waits.pop(self.id, None):
+        session = self.session
+        if session.waits.pop(self.id, None):
+            session.quota.pending -= self.weight
             del self.withdraw  # it refers back to this request
-        if self.once:
-            self.session.replies[self.id] = reply
-        self.session.send(reply, self.id)
+        if self.once and type(reply) is not Refused:  # a refusal changed nothing, so it can be asked again
+            session.keep_reply(self.id, reply)
+        session.send(reply, self.id)
 
 
-def withdrawn(message: str, missing: list[str] | None = None) -> Callable[[], Message]:
-    return lambda: Refused(Code.WITHDRAWN.value, message, missing or [])
+def _weight(reply: Message) -> int:
+    return REPLY_WEIGHT + len(reply.value) if type(reply) is Item else REPLY_WEIGHT

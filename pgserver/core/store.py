@@ -9,14 +9,18 @@ from typing import TypeVar
 
 from pgproto import messages as m
 from pgproto.errors import Code
-from pgproto.limits import MAX_VALUE
-from pgserver.core.clock import Clock, Timer
-from pgserver.core.session import Request, Session, refusal, withdrawn
+from pgserver.core.clock import Timer
+from pgserver.core.context import Context
+from pgserver.core.journal import Key
+from pgserver.core.quota import Quota, size_of
+from pgserver.core.session import Refusal, Request, Session, refusal, withdrawn
 from pgserver.core.watches import Watches
 
 K = TypeVar("K")
 V = TypeVar("V")
 W = TypeVar("W")
+
+STORE_WEIGHT = 2048  # roughly what an empty store takes
 
 _INTEGER = re.compile(rb"\s*[+-]?[0-9]{1,19}\s*")
 
@@ -38,18 +42,21 @@ class Reader:
 
 
 class Store:
-    def __init__(self, clock: Clock) -> None:
+    def __init__(self, context: Context, quota: Quota, path: Key) -> None:
         self.entries: dict[str, Entry] = {}
-        self.queues: dict[str, list[tuple[int, bytes]]] = {}  # heaps of (ticket, item)
-        self.watches = Watches()
+        self.queues: dict[str, list[tuple[int, int, bytes]]] = {}  # heaps of (ticket, serial, item)
+        self.watches = Watches(context, quota, path)
         # Called with the name of each key set and each queue pushed to. They must change nothing.
         self.observers: list[Callable[[str], object]] = []
-        self._clock = clock
-        self._tickets = 0
+        self._context = context
+        self._journal = context.journal
+        self._quota = quota
+        self._path = path
         self._owned: dict[Session, dict[str, None]] = {}
         self._readers: dict[str, dict[Reader, None]] = {}
         self._poppers: dict[str, dict[Request, None]] = {}
         self._barriers: dict[str, dict[Request, int]] = {}  # arrival -> the size that it asked for
+        quota.pending += STORE_WEIGHT
 
     @property
     def empty(self) -> bool:
@@ -61,6 +68,8 @@ class Store:
             case m.Barrier():
                 return self._arrive(request, message)
             case m.Get():
+                for key in message.keys:
+                    self._quota.check_name(key)
                 return self._read(Reader(request, message, []))
             case m.Set():
                 self._set(message.items, message.ttl, request.session if message.ephemeral else None)
@@ -79,13 +88,15 @@ class Store:
             case m.Peek():
                 return m.Ok(self.peek(message.key))
             case m.Keys():
-                return m.Ok(self._keys(message.prefix))
+                keys = self._keys(message.prefix)
+                self._quota.check_reply(sum(map(len, keys)))
+                return m.Ok(keys)
             case m.Push():
                 self._push(message)
             case m.Pop():
                 return self._pop(request, message.key)
             case m.Watch():
-                present = [m.Change(key, self.peek(key)) for key in self._keys(message.prefix)]
+                present = (m.Change(key, self.peek(key)) for key in self._keys(message.prefix))
                 self.watches.open(request.session, message, present)
             case m.Poll():
                 return self.watches.poll(request, message)
@@ -112,34 +123,66 @@ class Store:
         """End the store, answering every wait with `reply`."""
         for key in list(self.entries):
             self._unlink(key)
+        while self.queues:
+            self._dequeue(next(reversed(self.queues)))
         waiting = [reader.request for readers in self._readers.values() for reader in readers]
-        waiting += itertools.chain(*self._poppers.values(), *self._barriers.values())
-        for request in waiting + self.watches.polls():
+        for request in itertools.chain(waiting, *self._poppers.values(), *self._barriers.values()):
             request.answer(reply)
+        self.watches.close_all(reply)
+        self._quota.pending -= STORE_WEIGHT
+
+    def link(self, key: str, value: bytes, expires: float | None, owner: Session | None) -> None:
+        """Make an entry where there is none. Nobody is told."""
+        entry = self.entries[key] = Entry(value, None, owner)
+        if expires is not None:
+            entry.expiry = self._context.clock.at(expires, lambda: self.delete(key), fixed=True)
+        if owner is not None:
+            self._owned.setdefault(owner, {})[key] = None
+        self._quota.grow(1, size_of(key) + len(value))
+        self._save(key, entry)
+
+    def enqueue(self, queue: str, ticket: int, serial: int, value: bytes) -> None:
+        """Add an item. Nobody is told."""
+        heapq.heappush(self.queues.setdefault(queue, []), (ticket, serial, value))
+        self._quota.grow(1, size_of(queue) + len(value))
+        self._journal.put(("item", self._path, queue, serial), (ticket, value))
+
+    def _save(self, key: str, entry: Entry) -> None:
+        record = entry.value, entry.expiry and entry.expiry.when, entry.owner and entry.owner.id
+        self._journal.put(("key", self._path, key), record)
 
     def _keys(self, prefix: str) -> list[str]:
         return sorted(key for key in self.entries if key.startswith(prefix))
 
-    def _set(self, items: dict[str, bytes], ttl: float | None, owner: Session | None) -> None:
+    def _check_room(self, items: dict[str, bytes]) -> None:
+        keys = size = 0
         for key, value in items.items():
-            _check_size(key, value)
+            self._quota.check_value(key, len(value))
+            if (entry := self.entries.get(key)) is None:
+                keys += 1
+                size += size_of(key) + len(value)
+            else:
+                size += len(value) - len(entry.value)
+        self._quota.check_growth(keys, size)
+
+    def _set(self, items: dict[str, bytes], ttl: float | None, owner: Session | None) -> None:
+        self._check_room(items)
         for key, value in items.items():
             if key in self.entries:
                 self._unlink(key)
-            expiry = None if ttl is None else self._clock.after(ttl, self._expiry_of(key))
-            self.entries[key] = Entry(value, expiry, owner)
-            if owner is not None:
-                self._owned.setdefault(owner, {})[key] = None
+            self.link(key, value, None if ttl is None else self._context.clock.now + ttl, owner)
         for key in items:  # only now, so that no reader sees half of the write
             self._announce(key)
 
-    def _expiry_of(self, key: str) -> Callable[[], object]:
-        return lambda: self.delete(key)
-
     def _update(self, key: str, value: bytes) -> None:
         """Change a value, keeping its expiry and owner."""
-        _check_size(key, value)
-        self.entries.setdefault(key, Entry(value)).value = value
+        self._check_room({key: value})
+        if (entry := self.entries.get(key)) is None:
+            self.link(key, value, None, None)
+        else:
+            self._quota.grow(0, len(value) - len(entry.value))
+            entry.value = value
+            self._save(key, entry)
         self._announce(key)
 
     def _add(self, key: str, amount: int) -> int:
@@ -158,6 +201,8 @@ class Store:
             entry.expiry.cancel()
         if entry.owner is not None:
             _discard(self._owned, entry.owner, key)
+        self._quota.grow(-1, -size_of(key) - len(entry.value))
+        self._journal.put(("key", self._path, key), None)
 
     def _announce(self, key: str) -> None:
         self.watches.publish(key, self.entries[key].value)
@@ -174,7 +219,7 @@ class Store:
         # All must be present at one moment, and a key that was seen may have gone since.
         reader.unseen = reader.unseen or self._missing(keys)
         if not reader.unseen:
-            return m.Ok([self.entries[key].value for key in keys] if reader.message.values else None)
+            return self._values(keys) if reader.message.values else m.Ok()
 
         def withdraw() -> Callable[[], m.Message]:
             _discard(self._readers, reader.unseen[-1], reader)
@@ -186,28 +231,46 @@ class Store:
         reader.request.wait(withdraw)
         return None
 
+    def _values(self, keys: list[str]) -> m.Message:
+        values = [self.entries[key].value for key in keys]
+        try:
+            self._quota.check_reply(sum(map(len, values)))
+        except Refusal as refused:  # it is the reader's to hear, not that of the writer who woke it
+            return refused.reply
+        return m.Ok(values)
+
     def _missing(self, keys: list[str]) -> list[str]:
         return [key for key in keys if key not in self.entries]
 
     def _push(self, message: m.Push) -> None:
-        _check_size(message.key, message.value)
-        self._tickets += 1
-        ticket = self._tickets if message.ticket is None else message.ticket
+        self._quota.check_value(message.key, len(message.value))
+        serial = next(self._context.serials)
+        ticket = serial if message.ticket is None else message.ticket
         if poppers := self._poppers.get(message.key):
             request = next(iter(poppers))
             _discard(self._poppers, message.key, request)
             request.answer(m.Item(message.value, ticket))
         else:
-            heapq.heappush(self.queues.setdefault(message.key, []), (ticket, message.value))
+            if message.ticket is None:  # an item that is put back must not be lost to a limit
+                self._quota.check_growth(1, size_of(message.key) + len(message.value))
+            else:
+                self._quota.check_return()
+            self.enqueue(message.key, ticket, serial, message.value)
             for observer in self.observers:
                 observer(message.key)
 
+    def _dequeue(self, queue: str) -> m.Item:
+        ticket, serial, value = heapq.heappop(self.queues[queue])
+        if not self.queues[queue]:
+            del self.queues[queue]
+        self._quota.grow(-1, -size_of(queue) - len(value))
+        self._journal.put(("item", self._path, queue, serial), None)
+        return m.Item(value, ticket)
+
     def _pop(self, request: Request, key: str) -> m.Message | None:
-        if queue := self.queues.get(key):
-            ticket, value = heapq.heappop(queue)
-            if not queue:
-                del self.queues[key]
-            return m.Item(value, ticket)
+        if key in self.queues:
+            return self._dequeue(key)
+        self._quota.check_name(key)
 
         def withdraw() -> Callable[[], m.Message]:
             _discard(self._poppers, key, request)
@@ -219,6 +282,7 @@ class Store:
 
     def _arrive(self, request: Request, message: m.Barrier) -> m.Message | None:
         name, size = message.name, message.size
+        self._quota.check_name(name)
         if size < 1:
             raise refusal(Code.INVALID, f"barrier {name!r} needs a size of at least 1, not {size}")
         arrivals = self._barriers.setdefault(name, {})
@@ -238,11 +302,6 @@ class Store:
             for arrival in self._barriers.pop(name):
                 arrival.answer(release)
         return None
-
-
-def _check_size(key: str, value: bytes) -> None:
-    if len(value) > MAX_VALUE:
-        raise refusal(Code.LIMIT, f"the value for {key!r} has {len(value)} bytes; the limit is {MAX_VALUE}")
 
 
 def _discard(index: dict[K, dict[V, W]], key: K, item: V) -> None:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from pgproto.limits import DEFAULT_PORT
 
-_FORMS = "write pgcomm://host:port, host:port or host, with an IPv6 address in brackets"
+_FORMS = "write pgcomm://host:port (pgcomms:// for TLS), host:port or host, with an IPv6 address in brackets"
 _ADDRESS = re.compile(r"(?:\[(?P<ipv6>[^\]]+)\]|(?P<name>[\w.-]+))(?::(?P<port>[^:]*))?", re.ASCII)
 
 
@@ -14,15 +14,27 @@ class Address(NamedTuple):
     host: str
     port: int
 
+    @property
+    def tls(self) -> bool:
+        return False
+
     def __str__(self) -> str:
         host = f"[{self.host}]" if ":" in self.host else self.host
-        return f"pgcomm://{host}:{self.port}"
+        return f"{'pgcomms' if self.tls else 'pgcomm'}://{host}:{self.port}"
+
+
+class TlsAddress(Address):
+    __slots__ = ()
+
+    @property
+    def tls(self) -> bool:
+        return True
 
 
 def parse_address(text: str) -> Address:
     """Read one address. Raises ValueError, saying what to change."""
     scheme, separator, rest = text.strip("\ufeff \t\r\n").rpartition("://")
-    if separator and scheme.lower() not in ("pgcomm", "tcp"):
+    if separator and scheme.lower() not in ("pgcomm", "pgcomms", "tcp"):
         raise ValueError(f"address {text!r} has the unknown scheme {scheme!r}: {_FORMS}")
     match = _ADDRESS.fullmatch(rest.removesuffix("/"))
     if match is None or not _is_host(match["ipv6"], match["name"]):
@@ -30,7 +42,8 @@ def parse_address(text: str) -> Address:
     port = str(DEFAULT_PORT) if match["port"] is None else match["port"]
     if not (re.fullmatch(r"[0-9]{1,5}", port) and int(port) <= 65535):
         raise ValueError(f"address {text!r} has the port {port!r}: use a number up to 65535")
-    return Address(match["ipv6"] or match["name"].lower(), int(port))
+    kind = TlsAddress if scheme.lower() == "pgcomms" else Address
+    return kind(match["ipv6"] or match["name"].lower(), int(port))
 
 
 def parse_addresses(text: str) -> list[Address]:

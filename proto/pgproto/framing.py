@@ -1,5 +1,7 @@
 """The preamble and the frames that follow it."""
 
+import dataclasses
+import itertools
 import struct
 from typing import NamedTuple
 
@@ -8,6 +10,7 @@ import msgpack
 from pgproto.errors import ProtocolError
 from pgproto.messages import KINDS, Message, Unknown
 from pgproto.schema import from_fields, to_fields
+from pgproto.shape import Bounds, excess
 
 MAGIC = b"\xc1PGC"
 OLDEST_VERSION = 1
@@ -15,14 +18,17 @@ NEWEST_VERSION = 1
 
 _PREAMBLE = struct.Struct(">4sHH")
 _LENGTH = struct.Struct(">I")
+_BIN32 = struct.Struct(">BI")
 
 PREAMBLE = _PREAMBLE.pack(MAGIC, OLDEST_VERSION, NEWEST_VERSION)
 NO_LIMIT = 2**32 - 1
+LARGE = 2**16  # a value of this size is worth not copying
 
 
 class Frame(NamedTuple):
     id: int  # 0 for a notice or an event, which has no reply
     message: Message | Unknown
+    size: int = 0
 
 
 def encode(request_id: int, message: Message) -> bytes:
@@ -30,12 +36,40 @@ def encode(request_id: int, message: Message) -> bytes:
     return _LENGTH.pack(len(body)) + body
 
 
+def encode_in_pieces(request_id: int, message: Message) -> list[bytes]:
+    """The bytes of `encode`, with each large value as a piece of its own: the very object, not a copy."""
+    pieces: list[bytes] = []
+    small = bytearray()
+    packer = msgpack.Packer()
+
+    def add(part: object) -> None:
+        if isinstance(part, bytes) and len(part) >= LARGE:
+            pieces.extend((bytes(small) + _BIN32.pack(0xC6, len(part)), part))
+            small.clear()
+        elif isinstance(part, list | tuple):
+            small.extend(packer.pack_array_header(len(part)))
+            for item in part:
+                add(item)
+        elif dataclasses.is_dataclass(part):
+            fields = to_fields(part)
+            small.extend(packer.pack_map_header(len(fields)))
+            for item in itertools.chain(*fields.items()):
+                add(item)
+        else:
+            small.extend(packer.pack(part))
+
+    add((message.kind, request_id, message))
+    pieces.append(bytes(small))
+    return [_LENGTH.pack(sum(map(len, pieces))), *pieces]
+
+
 class Decoder:
     """Reads the other side's preamble and then its frames, from bytes split anywhere."""
 
-    __slots__ = ("_buffer", "max_frame", "version")
+    __slots__ = ("_bounds", "_buffer", "max_frame", "version")
 
-    def __init__(self, max_frame: int) -> None:
+    def __init__(self, max_frame: int, bounds: Bounds | None = None) -> None:
+        self._bounds = bounds
         self.max_frame = max_frame
         self.version: int | None = None
         self._buffer = bytearray()
@@ -59,9 +93,12 @@ class Decoder:
         if len(buffer) < end:
             return None
         with memoryview(buffer)[_LENGTH.size : end] as body:
-            frame = _decode(body)
+            too_much = self._bounds and excess(body, self._bounds)
+            kind, request_id, fields = _unpack(body, head_only=bool(too_much))
         del buffer[:end]
-        return frame
+        if too_much or (known := KINDS.get(kind)) is None:
+            return Frame(request_id, Unknown(kind, too_much or None), length)
+        return Frame(request_id, from_fields(known, fields), length)
 
     def _read_preamble(self) -> bool:
         start = bytes(self._buffer[: len(MAGIC)])
@@ -81,9 +118,9 @@ class Decoder:
         return True
 
 
-def _decode(body: memoryview) -> Frame:
+def _unpack(body: memoryview, head_only: bool) -> tuple[str, int, object]:
     try:
-        parts = msgpack.unpackb(body)
+        parts = _head(body) if head_only else msgpack.unpackb(body)
     except (ValueError, TypeError, OverflowError, msgpack.UnpackException) as error:
         raise ProtocolError(f"a frame is not valid msgpack: {type(error).__name__}") from None
     if type(parts) is not list or len(parts) != 3:
@@ -91,5 +128,11 @@ def _decode(body: memoryview) -> Frame:
     kind, request_id, fields = parts
     if type(kind) is not str or type(request_id) is not int or request_id < 0:
         raise ProtocolError("a frame's kind must be a string and its id an unsigned integer")
-    known = KINDS.get(kind)
-    return Frame(request_id, Unknown(kind) if known is None else from_fields(known, fields))
+    return kind, request_id, fields
+
+
+def _head(body: memoryview) -> list[object] | None:
+    """The kind and the id, without reading the fields."""
+    unpacker = msgpack.Unpacker(max_buffer_size=128)
+    unpacker.feed(bytes(body[:128]))
+    return [unpacker.unpack(), unpacker.unpack(), None] if unpacker.read_array_header() == 3 else None

@@ -2,7 +2,7 @@
 
 import re
 from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 from pgproto.schema import NO_RANKS, Ranks
 
@@ -24,9 +24,10 @@ class Message:
 
 @dataclass(slots=True)
 class Unknown:
-    """A well-formed frame of a kind that this release does not have."""
+    """A well-formed frame of a kind that this release does not have, or one that is too intricate to read."""
 
     kind: str
+    excess: Literal["nesting", "items"] | None = None
 
 
 # Sessions
@@ -40,6 +41,7 @@ class Hello(Message):
     token: str | None = field(default=None, repr=False)
     instance: str | None = None
     pending: list[int] = field(default_factory=list)
+    issued: int = 0
 
 
 @dataclass(slots=True)
@@ -391,6 +393,7 @@ class Explain(Message):
 class Status(Message):
     job: str | None = None
     stacks: bool = False
+    ranks: Ranks = NO_RANKS
 
 
 @dataclass(slots=True)

@@ -1,0 +1,155 @@
+"""The jobs and sessions that exist: how they begin, and how silence or idleness ends them."""
+
+from collections import deque
+
+from pgproto import messages as m
+from pgproto.errors import Cause, Code
+from pgproto.text import duration
+from pgserver.core.context import Context
+from pgserver.core.job import Job
+from pgserver.core.quota import Quota
+from pgserver.core.session import Output, Peer, Refusal, Session, refusal
+
+LINGER = 900.0  # a silent client can still resume this long after its liveness ran out
+KEPT_FINISHED_JOBS = 256
+KEPT_DELETIONS = 256
+
+
+class Roster:
+    def __init__(self, context: Context, outbox: deque[Output]) -> None:
+        self.jobs: dict[str, Job] = {}
+        self.sessions: dict[bytes, Session] = {}
+        self.connections: dict[Peer, Session] = {}
+        self._context = context
+        self._clock = context.clock
+        self._outbox = outbox
+        self._finished: dict[str, None] = {}  # jobs that hold nothing but the record of their endings
+        self._deletions: dict[str, str] = {}  # job -> why, to tell the clients that come back
+
+    # Sessions
+
+    def check_room(self, name: str) -> None:
+        limits, job = self._context.limits, self.jobs.get(name)
+        quota = Quota(limits) if job is None else job.quota
+        quota.check_name(name)
+        count = len(self.jobs) - len(self._finished) - ("" in self.jobs)
+        if name and (job is None or name in self._finished) and count >= limits.max_jobs:
+            raise quota.over("max_jobs", f"it has {count} jobs already")
+        if job is not None and len(job.sessions) >= limits.max_job_clients:
+            raise quota.over("max_job_clients", f"the job has {len(job.sessions)} clients already")
+
+    def add_session(self, session_id: bytes, name: str, liveness: float) -> Session:
+        job = self.job(name)
+        session = Session(session_id, name, liveness, job.quota, self._context.journal, self._outbox)
+        session.heard = self._clock.now
+        self.sessions[session_id] = session
+        job.sessions[session] = None
+        self._finished.pop(name, None)
+        return session
+
+    def why_lost(self, job: str) -> Refusal:
+        forgotten = "it no longer knows this client, which was silent for too long or whose job was deleted"
+        return refusal(Code.SESSION_LOST, self._deletions.get(job, forgotten))
+
+    def attach(self, session: Session, connection: Peer) -> None:
+        self.hang_up(session)
+        session.connection, session.heard, session.restored = connection, self._clock.now, False
+        self.connections[connection] = session
+        job = self.jobs[session.job]
+        job.connected += 1
+        if job.expiry is not None:
+            job.expiry.cancel()
+            job.expiry = None
+        if job.connected == 1:
+            job.save()
+
+    def detach(self, session: Session) -> None:
+        if session.connection is not None:
+            del self.connections[session.connection]
+            session.detach()
+            job = self.jobs[session.job]
+            job.connected -= 1
+            if not job.connected:
+                self.expire(job, self._clock.now)
+                job.save(urgent=False)
+
+    def hang_up(self, session: Session) -> None:
+        if session.connection is not None:
+            self._outbox.append((session.connection, 0, None))
+            self.detach(session)
+
+    def check_lease(self, session: Session) -> None:
+        if session.lease is not None:
+            session.lease.cancel()
+        now, deadline = self._clock.now, session.heard + session.liveness
+        if now >= deadline + LINGER:
+            self.jobs[session.job].lapsed(session, "was silent")
+            self.end(session)
+            return
+        if now >= deadline and not session.lapsed:
+            how = "it is frozen or cut off" if session.connected else "it is dead or cut off"
+            session.lapsed = True
+            session.save()
+            self.hang_up(session)
+            self.jobs[session.job].lapsed(session, f"was silent for {duration(session.liveness)} ({how})")
+        session.lease = self._clock.at(deadline + LINGER * session.lapsed, lambda: self.check_lease(session))
+
+    def end(self, session: Session) -> None:
+        job = self.jobs[session.job]
+        self._remove(job, session)
+        self.review(job)
+
+    def _remove(self, job: Job, session: Session) -> None:
+        self.hang_up(session)
+        del self.sessions[session.id]
+        job.remove(session)
+        session.end()
+
+    # Jobs
+
+    def job(self, name: str) -> Job:
+        if name not in self.jobs:
+            self.jobs[name] = Job(self._context, name)
+        return self.jobs[name]
+
+    def review(self, job: Job) -> None:
+        """Let go of a job that has neither clients nor data."""
+        if job.sessions or not job.store.empty:
+            return
+        if not job.endings:
+            self._drop(job)
+            return
+        self._finished[job.name] = None
+        if len(self._finished) > KEPT_FINISHED_JOBS:
+            self._drop(self.jobs[next(iter(self._finished))])
+
+    def expire(self, job: Job, idle_since: float) -> None:
+        timeout = self._context.limits.idle_job_timeout
+
+        def idle_for_too_long() -> None:
+            self._context.counters.expired_jobs += 1
+            self.delete(job, f"the job expired: no client was connected for {duration(timeout)}")
+
+        job.idle_since = idle_since
+        job.expiry = self._clock.at(idle_since + timeout, idle_for_too_long, fixed=True)
+
+    def delete(self, job: Job, why: str) -> None:
+        """Its clients are told why when they come back."""
+        if job.sessions:
+            self._deletions.pop(job.name, None)
+            self._deletions[job.name] = why
+            if len(self._deletions) > KEPT_DELETIONS:
+                del self._deletions[next(iter(self._deletions))]
+        for session in job.sessions:
+            self.hang_up(session)
+        for group in list(job.groups.values()):
+            if group.live is not None:
+                group.live.end(m.Ended(Cause.FINISHED.value, why))
+        for session in list(job.sessions):
+            self._remove(job, session)
+        self._drop(job)
+
+    def _drop(self, job: Job) -> None:
+        del self.jobs[job.name]
+        self._finished.pop(job.name, None)
+        job.close()

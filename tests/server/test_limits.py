@@ -1,0 +1,123 @@
+"""The limits that the core keeps."""
+
+import pytest
+
+from pgproto import messages as m
+from tests.support.core import World
+
+
+def refused_by(flag, reply):
+    return isinstance(reply, m.Refused) and reply.code == "limit" and f"--{flag})" in reply.message
+
+
+def test_the_size_of_a_value():
+    client = World(max_value=4).client()
+    client.value(m.Set({"k": b"9999"}))
+    for request in (
+        m.Set({"small": b"", "k": b"12345"}),
+        m.CompareSet("k", b"9999", b"12345"),
+        m.Append("k", b"x"),
+        m.Add("k", 1),
+        m.Push("q", b"12345"),
+    ):
+        assert refused_by("max-value", client.ask(request))
+    assert (client.value(m.Keys()), client.value(m.Peek("k"))) == (["k"], b"9999")
+
+
+def test_a_reply_that_is_too_large_is_refused_to_the_reader_and_not_to_the_writer():
+    world = World(max_value=2**20)
+    reading = world.client().start(m.Get(["k"] * 3))
+    world.client().value(m.Set({"k": bytes(2**20)}))
+    assert refused_by("max-value", reading.reply)
+
+
+def test_the_length_of_a_name_is_counted_in_bytes():
+    world = World(max_key=6)
+    client, name = world.client(), "éééx"
+    client.value(m.Set({"ééé": b""}))
+    for request in (
+        m.Set({name: b""}),
+        m.Get([name]),
+        m.Push(name, b""),
+        m.Pop(name),
+        m.Barrier(name, 2),
+        m.Watch(1, name),
+        m.Join(name, client.endpoint, 1, 1),
+    ):
+        assert refused_by("max-key", client.ask(request))
+    assert refused_by("max-key", world.client(name).greeting)
+
+
+@pytest.mark.parametrize(("flag", "limit"), [("max-job-keys", 3), ("max-job-bytes", 6)])
+def test_a_job_is_counted_across_its_stores_and_apart_from_other_jobs(flag, limit):
+    world = World(**{flag.replace("-", "_"): limit})
+    (client,) = world.group(1)
+    for request in (m.Set({"a": b"1"}), m.Push("q", b"1"), m.Set({"b": b"1"}, scope=m.Scope(0))):
+        client.value(request)
+    assert refused_by(flag, client.ask(m.Set({"c": b"1"})))
+    assert refused_by(flag, client.ask(m.Push("q", b"1")))
+    client.value(m.Set({"a": b"2"}))
+    world.client("other").value(m.Set({"c": b"1"}))
+    client.ask(m.Regroup(0))
+    client.value(m.Set({"c": b"1"}))
+
+
+def test_an_item_can_be_put_back_into_a_full_job():
+    client = World(max_job_keys=1).client()
+    client.value(m.Push("q", b"item"))
+    item = client.ask(m.Pop("q"))
+    client.value(m.Set({"k": b""}))
+    client.value(m.Push("q", item.value, item.ticket))
+    assert refused_by("max-job-keys", client.ask(m.Push("q", item.value, item.ticket)))
+
+
+def test_waiters_and_watches():
+    first, second = World(max_waiters=2).group(2)
+    waiting = [first.start(m.Get(["k"])), first.start(m.Pop("q"))]
+    for request in (m.Get(["k"]), m.Pop("q"), m.Barrier("b", 2)):
+        assert refused_by("max-waiters", first.ask(request))
+    assert second.ask(m.Barrier("b", 2)) is None, "a refused arrival must not count"
+    assert first.ask(m.Arrive(0, "", 0, "0-1")) is None, "the group still has room to wait"
+    first.value(m.Set({"k": b"v"}))
+    assert waiting[0].reply == m.Ok([b"v"])
+    assert [refused_by("max-waiters", first.ask(m.Watch(each))) for each in range(3)] == [False, False, True]
+
+
+def test_a_client_that_acknowledges_nothing_is_refused_until_it_does():
+    client = World(max_job_pending=10_000).client()
+    calls = [client.start(m.Add("n", 1)) for _ in range(100)]
+    assert refused_by("max-job-pending", calls[-1].reply)
+    client.notify(m.Ack([call.id for call in calls]))
+    assert client.value(m.Add("n", 1)) == 1 + sum(isinstance(call.reply, m.Ok) for call in calls)
+
+
+def test_a_watcher_that_falls_behind_is_closed_and_one_that_keeps_up_is_not():
+    world = World(max_job_backlog=50_000)
+    slow, quick = world.client(), world.client()
+    for client in (slow, quick):
+        client.value(m.Watch(1))
+    for seen in range(100):
+        quick.value(m.Set({"k": b"%1000d" % seen}))
+        assert quick.ask(m.Poll(1, seen)).changes == [m.Change("k", b"%1000d" % seen)]
+    assert refused_by("max-job-backlog", slow.ask(m.Poll(1, 0)))
+
+
+def test_many_watchers_share_one_copy_of_a_value():
+    world = World(max_job_backlog=50_000)
+    world.client().value(m.Set({"k": bytes(100_000)}))
+    watchers = [world.client() for _ in range(10)]
+    for watcher in watchers:
+        watcher.value(m.Watch(1))
+    assert sum(map(len, world.records.values())) < 210_000
+    assert all(len(watcher.ask(m.Poll(1, 0)).changes) == 1 for watcher in watchers)
+
+
+def test_groups_clients_and_jobs():
+    world = World(max_group_size=2, max_job_clients=2, max_jobs=1)
+    members = world.group(2)
+    assert refused_by("max-job-clients", world.client().greeting)
+    assert refused_by("max-jobs", world.client("other").greeting)
+    assert world.client("").value(m.ListJobs())
+    for member in members:
+        member.ask(m.Goodbye())
+    assert refused_by("max-group-size", world.client("other").join(0, 3).reply)
