@@ -44,8 +44,8 @@ async def train(args: argparse.Namespace) -> None:
 
     async with pgcomm.join() as g:
         model = Model(seed=g.rank, xp=xp)
-        for weight in model.weights.values():
-            await g.broadcast(weight, root=0)
+        await pgcomm.broadcast_state(g, model.weights, root=0)
+        sync = await pgcomm.gradient_sync(g, model.weights)
 
         start = time.perf_counter()
         for step in range(args.steps):
@@ -54,9 +54,9 @@ async def train(args: argparse.Namespace) -> None:
                 if g.rank == 0:
                     print(f"step {step:4}  accuracy {so_far:6.1%}")
             images, labels = data.batch(step, g.rank, g.size)
-            gradients = dict(model.gradients(images, labels, g.size))
-            await asyncio.gather(*(g.all_reduce(gradient, op="avg") for gradient in gradients.values()))
-            model.update(gradients)
+            for name, gradient in model.gradients(images, labels, g.size):
+                sync.ready(name, gradient)
+            model.update(await sync.finish())
 
         final = await accuracy(g, model, data)
         if g.rank == 0:

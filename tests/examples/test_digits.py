@@ -44,3 +44,16 @@ def test_three_ranks_with_unequal_shares_train_as_one_process_does(tmp_path):
     result = run(*PGCOMM, "run", "-n", 3, EXAMPLES / "train_digits.py", "--steps", 100, "--save", saved)
     assert float(re.search(r"final accuracy on 360 held-out images: ([\d.]+)%", result.stdout)[1]) > 95
     assert_same_weights(saved, 100)
+
+
+def test_a_kill_and_a_replacement_lose_no_step(tmp_path):
+    saved = tmp_path / "weights.npz"
+    arguments = ["--kill-at", 10, "--target", 0.95, "--save", saved]
+    result = run(*PGCOMM, "run", "-n", 3, "--max-restarts", 1, EXAMPLES / "elastic_digits.py", *arguments)
+    assert result.stderr.count("was killed by SIGKILL; restart 1 of 1") == 1
+    assert "joined as rank 2 and received the weights" in result.stdout
+    endings = re.findall(r"finished after (\d+) steps with accuracy ([\d.]+)%", result.stdout)
+    assert len(endings) == 3
+    ((steps, accuracy),) = set(endings)
+    assert float(accuracy) >= 95
+    assert_same_weights(saved, int(steps))
