@@ -4,9 +4,11 @@ from pgserver.native import NativeService
 from pgserver.service import Service
 from pgserver.storage import Storage
 from pgserver.storage.sqlite import SqliteStorage
+from pgserver.web import WebService
 
 SERVICES: list[type[Service]] = [
     NativeService,
+    WebService,
 ]
 
 STORAGES: list[type[Storage]] = [
