@@ -5,10 +5,11 @@ import signal
 import socket
 from collections.abc import Collection
 
+from pgcomm._ask import ask_daemon
 from pgcomm._cli._process import Process
 from pgcomm._errors import Error
 from pgcomm._settings import daemon_target
-from pgcomm._status import fetch_status
+from pgproto.messages import Status
 
 _STATUS_TIMEOUT = 2.0
 _TRACEBACK = b"Traceback (most recent call last):"
@@ -33,7 +34,7 @@ async def find_first_cause(ranks: Collection[Process], url: str, job: str, grace
 async def _pids_at_fault(url: str, job: str) -> list[int]:
     """The processes of this host that the daemon blames for failures not yet recovered from, oldest first."""
     try:
-        status = await fetch_status(daemon_target(url, None, job), job, _STATUS_TIMEOUT)
+        status = await ask_daemon(daemon_target(url, None, job), Status(job), _STATUS_TIMEOUT)
     except Error:
         return []
     pids: list[int] = []

@@ -1,4 +1,4 @@
-"""Asks the daemon what its jobs are doing."""
+"""One request to the daemon, on a connection of its own."""
 
 from typing import Any
 
@@ -9,14 +9,14 @@ from pgcomm._work import Work
 from pgproto import messages as m
 
 
-def fetch_status(target: Target, job: str | None, timeout: float, stacks: bool = False) -> Work[Any]:
-    """The status of one job, or of all. `timeout` is for connecting, and again for the answer."""
+def ask_daemon(target: Target, request: m.Message, timeout: float) -> Work[Any]:
+    """The reply's value. `timeout` is for connecting, and again for the answer."""
 
     async def ask() -> Any:
         session = Session(target)
         try:
             await session.open(timeout)
-            return (await session.call(m.Status(job, stacks), m.Ok, timeout)).value
+            return (await session.call(request, m.Ok, timeout)).value
         finally:
             await session.close()
 
