@@ -3,6 +3,8 @@
 from pgcomm import blocking
 from pgcomm._built.gradients import GradientSync, gradient_sync
 from pgcomm._built.weights.broadcast import broadcast_state
+from pgcomm._built.weights.publisher import Publisher, PushReport, publish
+from pgcomm._built.weights.subscriber import Subscription, Update, subscribe
 from pgcomm._channel import Channel
 from pgcomm._errors import (
     AuthError,
@@ -19,6 +21,7 @@ from pgcomm._errors import (
     TransportError,
 )
 from pgcomm._group import Group, Member, join
+from pgcomm._mesh import Mesh
 from pgcomm._store import Change, Store, connect
 from pgcomm._work import Work
 from pgproto import __version__
@@ -36,12 +39,17 @@ __all__ = [
     "JoinError",
     "LimitError",
     "Member",
+    "Mesh",
     "MismatchError",
     "PeerError",
+    "Publisher",
+    "PushReport",
     "ServerError",
     "Store",
     "StoreTimeout",
+    "Subscription",
     "TransportError",
+    "Update",
     "Work",
     "__version__",
     "blocking",
@@ -49,6 +57,8 @@ __all__ = [
     "connect",
     "gradient_sync",
     "join",
+    "publish",
+    "subscribe",
 ]
 
 # Tracebacks and documentation then show the names that users write.

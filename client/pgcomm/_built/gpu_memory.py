@@ -6,18 +6,24 @@ import cupy
 import numpy as np
 
 from pgcomm._arrays import Shape
+from pgcomm._gpu import driver, kernels
 
 
 def empty(shape: Shape, dtype: np.dtype[Any], gpu: int) -> Any:
-    with cupy.cuda.Device(gpu):
+    with driver.on_device(gpu):
         return cupy.empty(shape, dtype)
 
 
 def copy(target: Any, source: Any, stream: Any) -> None:
-    with target.device, stream:
-        cupy.copyto(target, cupy.asarray(source) if isinstance(source, np.ndarray) else source)
+    with driver.on_device(target.device.id), stream:
+        if isinstance(source, np.ndarray):
+            source = cupy.asarray(source)
+        if target.flags.c_contiguous and source.flags.c_contiguous:
+            target.data.copy_from_device_async(source.data, source.nbytes, stream)
+        else:
+            kernels.copy_strided(target, source)
 
 
 def clear(target: Any, stream: Any) -> None:
-    with target.device:
+    with driver.on_device(target.device.id):
         target.data.memset_async(0, target.nbytes, stream)

@@ -42,8 +42,7 @@ def block(script: Script[T]) -> T:
         except StopIteration as stop:
             return stop.value  # type: ignore[no-any-return]
         try:
-            if not isinstance(awaited, Work):
-                raise TypeError("pgcomm.blocking cannot await: pass a plain iterable")
+            assert isinstance(awaited, Work)
             resume, outcome = script.send, awaited.wait()
         except BaseException as error:
             resume, outcome = script.throw, error

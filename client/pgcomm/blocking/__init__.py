@@ -3,6 +3,20 @@
 from pgcomm.blocking._gradients import GradientSync, gradient_sync
 from pgcomm.blocking._group import Channel, Group, join
 from pgcomm.blocking._store import Store, connect
-from pgcomm.blocking._weights import broadcast_state
+from pgcomm.blocking._weights import Publisher, Subscription, Update, broadcast_state, publish, subscribe
 
-__all__ = ["Channel", "GradientSync", "Group", "Store", "broadcast_state", "connect", "gradient_sync", "join"]
+__all__ = [
+    "Channel",
+    "GradientSync",
+    "Group",
+    "Publisher",
+    "Store",
+    "Subscription",
+    "Update",
+    "broadcast_state",
+    "connect",
+    "gradient_sync",
+    "join",
+    "publish",
+    "subscribe",
+]

@@ -9,6 +9,7 @@ from pgcomm._built import memory
 from pgcomm._built.agreement import raise_mismatch
 from pgcomm._built.script import Script, all_or_none, checking_arguments, run, wait
 from pgcomm._built.weights import manifest
+from pgcomm._built.weights.batches import whole_batch
 from pgcomm._built.weights.destination import Destination, Misfit
 from pgcomm._built.weights.flow import Flow, Inflow, Meter, Outflow, Progress
 from pgcomm._group import Group
@@ -71,11 +72,11 @@ class _Transfer:
             raise
 
     def send(self, arrays: dict[str, Array]) -> Script[dict[str, Any]]:
-        entries = manifest.entries_for(arrays)
+        entries, views, _ = whole_batch(arrays)
         yield self._group.broadcast_object(manifest.encode(entries), self._root, label="broadcast_state")
         yield from self._agree(entries, None)
-        flow = self._flow = Outflow(entries, arrays, self._meter)
-        flow.attach(self._group, self._root)
+        flow = self._flow = Outflow(entries, views, self._meter)
+        yield from flow.attach(self._group, self._root)
         yield from flow.complete()
         return {name: array.original for name, array in arrays.items()}
 
@@ -84,7 +85,7 @@ class _Transfer:
         entries = manifest.decode(rows)
         yield from self._agree(entries, destination.admit(entries, last=True))
         flow = self._flow = Inflow(entries, destination, self._meter)
-        flow.attach(self._group, self._root)
+        yield from flow.attach(self._group, self._root)
         state = {}
         while (arrived := (yield from flow.take())) is not None:
             state[arrived[0]] = arrived[1]

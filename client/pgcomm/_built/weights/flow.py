@@ -54,10 +54,16 @@ class Flow:
         self._receipt: Work[Any] | None = None
 
     def attach(
-        self, group: Group, root: int, start: int = 0, patience: Callable[[], float | None] = lambda: None
-    ) -> None:
-        self._group, self._root, self._next, self._patience = group, root, start, patience
-        self._receipt = None
+        self,
+        group: Group,
+        root: int,
+        resumed: bool = False,
+        patience: Callable[[], float | None] = lambda: None,
+    ) -> Script[None]:
+        self._group, self._root, self._patience = group, root, patience
+        self._next, self._receipt = 0, None
+        if resumed:
+            self._next = min((yield group.all_gather_object(self.done, label="resume", timeout=patience())))
 
     def advance(self, until: int) -> Script[None]:
         """Go on until `until` parcels have gone through. What is under way then goes on by itself."""
@@ -91,7 +97,9 @@ class Flow:
             )
             self._under_way.append(_UnderWay(number, work, buffer if staged else None))
             self._next += 1
-        if self._next == len(self.parcels) and self._receipt is None:
+        # Host operations end in their order, but one on a GPU lets later ones pass.
+        in_order = all(self.parcels[each.number].device == "cpu" for each in self._under_way)
+        if self._next == len(self.parcels) and in_order and self._receipt is None:
             # Unlike a barrier, this does not go through the daemon.
             self._receipt = self._group.all_gather_object(None, label="receipt", timeout=self._patience())
 
@@ -125,13 +133,13 @@ class Flow:
 
 
 class Outflow(Flow):
-    def __init__(self, entries: Sequence[Entry], arrays: Mapping[str, Array], meter: Meter) -> None:
+    def __init__(self, entries: Sequence[Entry], views: Mapping[str, View], meter: Meter) -> None:
         super().__init__(entries, meter)
-        self._arrays = arrays
+        self._views = views
 
     def _buffer(self, number: int) -> Script[tuple[View, bool]]:
         parcel = self.parcels[number]
-        sources = [_view(self._arrays[part.entry.name], part) for part in parcel.parts]
+        sources = [self._views[part.entry.name].part(part.where) for part in parcel.parts]
         if len(sources) == 1 and (own := sources[0].as_bytes()) is not None:
             return own, False
         staging = View.scratch(parcel.nbytes, sources[0].owner)
@@ -148,6 +156,10 @@ class Inflow(Flow):
         self._destination = destination
         self._waiting = deque(entries)
         self._needs = {part.entry.name: at + 1 for at, each in enumerate(self.parcels) for part in each.parts}
+
+    @property
+    def exhausted(self) -> bool:
+        return not self._waiting
 
     def take(self) -> Script[tuple[str, Any] | None]:
         """The next array, once it is whole. None after the last."""
