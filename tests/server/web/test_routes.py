@@ -1,5 +1,6 @@
 import contextlib
 import re
+import resource
 import shutil
 import socket
 import ssl
@@ -156,3 +157,15 @@ def test_a_viewer_that_hangs_up_leaves_nothing():
             wait_until(lambda: group.ranks[0].inquiries, "the rank is asked")
         assert status(daemon, job="j")["jobs"][0]["clients"] == 1
         wait_until(lambda: scrape(daemon)["pgserver_connections",] == 2, "only the rank and we remain")
+
+
+async def test_a_full_disk_shows_without_failing_the_health_check(tmp_path):
+    with Daemon("--state", str(tmp_path / "state.db"), stderr=subprocess.DEVNULL) as daemon:
+        async with pgcomm.connect(daemon.url, job="j") as store:
+            resource.prlimit(daemon.process.pid, resource.RLIMIT_FSIZE, (1, resource.RLIM_INFINITY))
+            with pytest.raises(pgcomm.ServerError):
+                await store.set("k", bytes(100_000))
+            health = fetch(daemon, "/healthz")
+            assert (health.status, health.text) == (200, "ok, but writes are refused\n")
+            assert scrape(daemon)["pgserver_writes_refused",] == 1
+            assert status(daemon)["jobs"][0]["name"] == "j"
