@@ -35,6 +35,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     gc.freeze()
     gc.set_threshold(50_000, 10, 10)  # a barrier's requests all live until its end: looking at them is waste
+    sys.setswitchinterval(0.0002)  # storage's thread needs the GIL for a moment, several times a commit
     try:
         uvloop.run(_serve(options))
     except StartError as error:

@@ -29,6 +29,7 @@ class Connection(asyncio.Protocol):
         "_congested",
         "_conversation",
         "_copied",
+        "_holding",
         "_offset",
         "_paused",
         "_pool",
@@ -57,7 +58,7 @@ class Connection(asyncio.Protocol):
         self.queued = 0
         self._copied = 0  # of the queued bytes, those in pieces that are not large
         self._offset = 0  # into the first piece
-        self._congested = self._paused = self._closing = self._turn_due = False
+        self._congested = self._paused = self._closing = self._holding = self._turn_due = False
         self._turn_ends = 0.0
 
     @property
@@ -184,6 +185,9 @@ class Connection(asyncio.Protocol):
         self._shell.flush()
         if self._closing:
             return
+        left_over = self._conversation is not None and self._conversation.buffered > 0
+        if not (left_over or self._paused or self._queue or self._congested or self._holding):
+            return
         if self.busy != self._paused:
             self._paused = not self._paused
             self._transport.pause_reading() if self._paused else self._transport.resume_reading()
@@ -236,7 +240,8 @@ class Connection(asyncio.Protocol):
 
     def _account(self) -> None:
         received = 0 if self._conversation is None else self._conversation.buffered
-        self._pool.account(self, received + self._copied, bool(self._queue))
+        self._holding = bool(received or self._queue)
+        self._pool.account(self, received + self._copied, self._holding)
 
     def _forget_all(self) -> None:
         self._closing = True

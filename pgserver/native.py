@@ -33,16 +33,18 @@ class NativeConversation(Conversation):
         return self._decoder.buffered
 
     def received(self, data: bytes) -> None:
-        shell, decoder = self._shell, self._decoder
+        shell, decoder, connection = self._shell, self._decoder, self._connection
         daemon, now = shell.daemon, shell.now()
-        daemon.heard(self, now)
         decoder.feed(data)
-        while decoder.buffered and not self._connection.busy and (frame := decoder.next_frame()):
+        while not connection.busy and (frame := decoder.next_frame()):
             if self._greeted:
                 daemon.receive(self, frame, now)
             else:
                 self._greet(frame, now)
-            shell.flush()
+            if not decoder.buffered:
+                return
+            shell.flush()  # so that `busy` knows of the replies
+        daemon.heard(self, now)
 
     def closed(self) -> None:
         self._shell.daemon.disconnected(self, self._shell.now())
@@ -78,7 +80,8 @@ def _has_large_value(message: m.Message) -> bool:
     """Many clients may be sent one value at once, and must not get a copy each."""
     if type(message) is m.Changes:
         return any(len(change.value or b"") >= LARGE for change in message.changes)
-    value = getattr(message, "value", None)
+    if (value := getattr(message, "value", None)) is None:
+        return False
     if type(value) is list:
         return any(type(each) is bytes and len(each) >= LARGE for each in value)
     return type(value) is bytes and len(value) >= LARGE

@@ -115,10 +115,10 @@ class Pool:
             del self._pins[id(piece)]
             self.buffered -= len(piece)
 
-    def account(self, connection: Connection, size: int, sending: bool) -> None:
+    def account(self, connection: Connection, size: int, holds: bool) -> None:
         """`size` is what the connection holds besides large pieces."""
         holding = self._holdings.get(connection)
-        if not (size or sending):
+        if not holds:
             if holding is not None:
                 self.buffered -= self._holdings.pop(connection).size
             return

@@ -1,5 +1,7 @@
 """One generation of a group: its barriers and stores, and the one decision on why it ended."""
 
+from __future__ import annotations  # else each closure pays for its annotations
+
 import dataclasses
 from collections.abc import Callable
 from dataclasses import dataclass

@@ -2,6 +2,7 @@
 
 import msgpack
 
+from pgproto.messages import Message
 from pgproto.schema import to_fields
 
 FORMAT = 1
@@ -23,7 +24,7 @@ class Journal:
         return not self._changes
 
     def put(self, key: Key, record: object, urgent: bool = True) -> None:
-        """`record` is plain data and messages, or a function that gives those. None deletes.
+        """`record` is data, a function that gives it, or a message, stored with its kind. None deletes.
 
         A change that is not `urgent` is one whose loss no client could notice.
         """
@@ -34,7 +35,16 @@ class Journal:
     def take(self) -> Batch:
         changes, self._changes, self.urgent = self._changes, {}, False
         pack = msgpack.Packer(default=to_fields).pack
-        return {
-            pack(key): None if record is None else pack(record() if callable(record) else record)
-            for key, record in changes.items()
-        }
+        batch: Batch = {}
+        previous = packed = None
+        for key, record in changes.items():
+            if record is not previous:  # all the ranks at a barrier keep one reply
+                previous, packed = record, None if record is None else pack(_plain(record))
+            batch[pack(key)] = packed
+        return batch
+
+
+def _plain(record: object) -> object:
+    if isinstance(record, Message):
+        return record.kind, record
+    return record() if callable(record) else record

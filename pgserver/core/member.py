@@ -1,5 +1,7 @@
 """A process at a group, and how the daemon asks it what it is doing."""
 
+from __future__ import annotations  # else each closure pays for its annotations
+
 from collections.abc import Callable, Iterable
 
 from pgproto import messages as m

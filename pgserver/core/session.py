@@ -103,7 +103,7 @@ class Session:
     def keep_reply(self, request_id: int, reply: Message) -> None:
         self.replies[request_id] = reply
         self.quota.pending += _weight(reply)
-        self._journal.put(("reply", self.id, request_id), (reply.kind, reply))
+        self._journal.put(("reply", self.id, request_id), reply)
 
     def forget_reply(self, request_id: int) -> None:
         if (reply := self.replies.pop(request_id, None)) is not None:

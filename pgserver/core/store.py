@@ -1,5 +1,7 @@
 """One key space: values, queues, barriers and watches, and the requests that wait on them."""
 
+from __future__ import annotations  # else each closure pays for its annotations
+
 import heapq
 import itertools
 import re

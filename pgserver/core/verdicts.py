@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from pgproto import messages as m
 from pgproto.errors import Cause
 from pgproto.schema import Ranks
-from pgproto.text import duration, name_ranks, parse_ranges, printable, ranges
+from pgproto.text import name_ranks, parse_ranges, printable, ranges
 from pgserver.core.member import Member
 
 Place = tuple[str, int | None]  # a lane and a sequence number in it
@@ -66,24 +66,6 @@ def _doing(member: Member) -> str:
     if report.history:
         return f"last finished {title(report.history[-1])} at {printable(report.history[-1].site, 200)}"
     return "has started no operation" if report.inquiry else "does not answer"
-
-
-def waits(members: Sequence[Member], gone: Mapping[int, str], now: float) -> list[str]:
-    """A sentence for each operation that ranks wait in, the longest wait first."""
-    cases: dict[tuple[Place, str], dict[int, tuple[float, m.Step]]] = {}
-    for rank, member in enumerate(members):
-        for step in member.report.waiting if rank not in gone else ():
-            key = ((step.lane, step.seq), step.ranks if step.seq is not None else title(step) + step.ranks)
-            cases.setdefault(key, {})[rank] = (step.age + now - member.reported, step)
-    ordered = [(*max(case.values(), key=lambda pair: pair[0]), case) for case in cases.values()]
-    ordered.sort(key=lambda entry: -entry[0])
-    sentences = []
-    for waited, step, case in ordered[:SHOWN]:
-        verb = "has" if len(case) == 1 else "have"
-        absent = absent_from(members, step)
-        reason = whereabouts(members, absent, gone) if absent else "every rank has arrived"
-        sentences.append(f"{name_ranks(case)} {verb} waited {duration(waited)} in {title(step)}; {reason}")
-    return sentences
 
 
 def peer_failure(member: Member, deed: str, text: str | None = None) -> m.Ended:

@@ -1,5 +1,7 @@
 """The changes that each watcher has yet to take. Watchers poll, so a slow one is never sent too much."""
 
+from __future__ import annotations  # else each closure pays for its annotations
+
 from collections import Counter, deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field

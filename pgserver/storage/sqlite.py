@@ -1,4 +1,8 @@
-"""Records in a SQLite file, written by a thread of its own."""
+"""Records in a SQLite file, written by a thread of its own.
+
+A commit adds its batch to `batches` as one row. Now and then those are folded into `records`, by when
+most kept replies have been deleted again and a busy key needs only its last value.
+"""
 
 import argparse
 import asyncio
@@ -13,12 +17,15 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Self
 
-from pgserver.core.journal import FORMAT
+import msgpack
+
+from pgserver.core.journal import FORMAT, Batch
 from pgserver.service import StartError
 from pgserver.storage import Storage, StorageFull
 
 APPLICATION_ID = int.from_bytes(b"PGCS")
 ROWS = 256  # in one statement. Each statement gives up the GIL, and has to wait to get it back
+FOLD_AT = 2**21  # bytes in `batches`
 LOG_SIZE = 16 * 2**20  # what the write-ahead log is cut back to after a large batch
 
 _SCHEMA = f"""
@@ -27,6 +34,7 @@ BEGIN;
 PRAGMA application_id = {APPLICATION_ID};
 PRAGMA user_version = {FORMAT};
 CREATE TABLE records (key BLOB PRIMARY KEY, checksum INTEGER NOT NULL, value BLOB NOT NULL);
+CREATE TABLE batches (number INTEGER PRIMARY KEY, checksum INTEGER NOT NULL, batch BLOB NOT NULL);
 COMMIT;
 """
 
@@ -38,6 +46,8 @@ class SqliteStorage(Storage):
         self._lock: int | None = None
         self._writer: sqlite3.Connection | None = None
         self._new = False
+        self._unfolded: Batch = {}
+        self._unfolded_size = 0
 
     def __str__(self) -> str:
         return f"the state file {self._path}"
@@ -101,12 +111,19 @@ class SqliteStorage(Storage):
                 )
             if (finding := reader.execute("PRAGMA integrity_check(1)").fetchone()[0]) != "ok":
                 raise sqlite3.DatabaseError(" ".join(finding.split()))
-            records = {}
-            for key, checksum, value in reader.execute("SELECT key, checksum, value FROM records"):
-                if type(key) is not bytes or type(value) is not bytes or checksum != _checksum(key, value):
-                    raise sqlite3.DatabaseError("a record does not match its checksum")
-                records[key] = value
-            return records
+            return self._read_records(reader)
+
+    def _read_records(self, reader: sqlite3.Connection) -> dict[bytes, bytes]:
+        records: Batch = {}
+        for key, checksum, value in reader.execute("SELECT key, checksum, value FROM records"):
+            _verify(checksum, key, value)
+            records[key] = value
+        self._unfolded, self._unfolded_size = {}, 0
+        for checksum, batch in reader.execute("SELECT checksum, batch FROM batches ORDER BY number"):
+            _verify(checksum, b"", batch)
+            self._unfolded |= msgpack.unpackb(batch)
+            self._unfolded_size += len(batch)
+        return {key: value for key, value in (records | self._unfolded).items() if value is not None}
 
     def _connect(self) -> sqlite3.Connection:
         writer = sqlite3.connect(self._path, isolation_level=None, cached_statements=2 * ROWS + 8)
@@ -125,10 +142,23 @@ class SqliteStorage(Storage):
 
     def _write(self, batch: Mapping[bytes, bytes | None]) -> None:
         writer = self._writer = self._writer or self._connect()
-        puts = [(key, _checksum(key, value), value) for key, value in batch.items() if value is not None]
-        deletes = [(key,) for key, value in batch.items() if value is None]
+        size = sum(map(len, batch)) + sum(map(len, filter(None, batch.values())))
+        if self._unfolded_size + size < FOLD_AT:
+            packed = msgpack.packb(batch)
+            writer.execute("INSERT INTO batches VALUES (NULL, ?, ?)", (_checksum(b"", packed), packed))
+            self._unfolded.update(batch)
+            self._unfolded_size += len(packed)
+        else:
+            self._fold(writer, {**self._unfolded, **batch})
+            self._unfolded, self._unfolded_size = {}, 0
+
+    @staticmethod
+    def _fold(writer: sqlite3.Connection, changes: Batch) -> None:
+        puts = [(key, _checksum(key, value), value) for key, value in changes.items() if value is not None]
+        deletes = [(key,) for key, value in changes.items() if value is None]
         with writer:  # commits, or rolls back
             writer.execute("BEGIN")
+            writer.execute("DELETE FROM batches")
             _for_rows(writer, "DELETE FROM records WHERE key IN ({})", "?", deletes)
             _for_rows(writer, "REPLACE INTO records VALUES {}", "(?, ?, ?)", puts)
 
@@ -151,3 +181,8 @@ def _for_rows(
 
 def _checksum(key: bytes, value: bytes) -> int:
     return zlib.crc32(value, zlib.crc32(key))
+
+
+def _verify(checksum: object, key: object, value: object) -> None:
+    if type(key) is not bytes or type(value) is not bytes or checksum != _checksum(key, value):
+        raise sqlite3.DatabaseError("a record does not match its checksum")

@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import struct
+import threading
 from typing import NamedTuple
 
 import msgpack
@@ -31,8 +32,18 @@ class Frame(NamedTuple):
     size: int = 0
 
 
+class _Packers(threading.local):
+    def __init__(self) -> None:
+        self.pack = msgpack.Packer(default=to_fields).pack
+
+
+_packers = _Packers()
+
+
 def encode(request_id: int, message: Message) -> bytes:
-    body: bytes = msgpack.packb((message.kind, request_id, message), default=to_fields)
+    body: bytes = _packers.pack((message.kind, request_id, to_fields(message)))
+    if len(body) > LARGE:
+        _packers.pack = msgpack.Packer(default=to_fields).pack  # the old one would keep its grown buffer
     return _LENGTH.pack(len(body)) + body
 
 
@@ -92,12 +103,16 @@ class Decoder:
         end = _LENGTH.size + length
         if len(buffer) < end:
             return None
-        with memoryview(buffer)[_LENGTH.size : end] as body:
-            too_much = self._bounds and excess(body, self._bounds)
-            kind, request_id, fields = _unpack(body, head_only=bool(too_much))
-        del buffer[:end]
+        body: bytearray | memoryview
+        if length < LARGE:
+            body = buffer[_LENGTH.size : end]
+            del buffer[:end]
+        else:
+            body, self._buffer = memoryview(buffer)[_LENGTH.size : end], buffer[end:]
+        too_much = self._bounds and excess(body, self._bounds)
+        kind, request_id, fields = _unpack(body, too_much is not None)
         if too_much or (known := KINDS.get(kind)) is None:
-            return Frame(request_id, Unknown(kind, too_much or None), length)
+            return Frame(request_id, Unknown(kind, too_much), length)
         return Frame(request_id, from_fields(known, fields), length)
 
     def _read_preamble(self) -> bool:
@@ -118,7 +133,7 @@ class Decoder:
         return True
 
 
-def _unpack(body: memoryview, head_only: bool) -> tuple[str, int, object]:
+def _unpack(body: bytearray | memoryview, head_only: bool) -> tuple[str, int, object]:
     try:
         parts = _head(body) if head_only else msgpack.unpackb(body)
     except (ValueError, TypeError, OverflowError, msgpack.UnpackException) as error:
@@ -131,7 +146,7 @@ def _unpack(body: memoryview, head_only: bool) -> tuple[str, int, object]:
     return kind, request_id, fields
 
 
-def _head(body: memoryview) -> list[object] | None:
+def _head(body: bytearray | memoryview) -> list[object] | None:
     """The kind and the id, without reading the fields."""
     unpacker = msgpack.Unpacker(max_buffer_size=128)
     unpacker.feed(bytes(body[:128]))

@@ -20,11 +20,12 @@ NO_RANKS = Ranks("")
 
 def to_fields(record: Any) -> dict[str, Any]:
     """The map for one record. Fields at their default are left out."""
-    return {
-        name: value
-        for name, default in _defaults(record.__class__)
-        if (value := getattr(record, name)) != default or type(value) is not type(default)
-    }
+    fields = {}
+    for name, default in _defaults(record.__class__):
+        value = getattr(record, name)
+        if value is not default and (type(value) is not type(default) or value != default):
+            fields[name] = value
+    return fields
 
 
 def from_fields(kind: type[T], fields: Any) -> T:
@@ -34,9 +35,12 @@ def from_fields(kind: type[T], fields: Any) -> T:
     readers = _readers(kind)  # type: ignore[arg-type]
     values = {}
     for name, value in fields.items():
-        if reader := readers.get(name):
+        reader = readers.get(name)
+        if reader is type(value):
+            values[name] = value
+        elif reader is not None:
             try:
-                values[name] = reader(value)
+                values[name] = _exactly(reader, value) if isinstance(reader, type) else reader(value)
             except ProtocolError as error:
                 raise ProtocolError(f"{kind.__name__}.{name}: {error}") from None
     try:
@@ -55,8 +59,10 @@ def _defaults(kind: type) -> list[tuple[str, Any]]:
 
 @functools.cache
 def _readers(kind: type) -> dict[str, Reader]:
+    """A field of a plain type has that type in place of a reader, which saves a call."""
     hints = typing.get_type_hints(kind)
-    return {field.name: _reader(hints[field.name]) for field in dataclasses.fields(kind)}
+    types_ = {field.name: hints[field.name] for field in dataclasses.fields(kind)}
+    return {name: hint if hint in (int, str, bytes, bool) else _reader(hint) for name, hint in types_.items()}
 
 
 def _reader(annotation: Any) -> Reader:
@@ -94,6 +100,6 @@ def _read_seconds(value: Any) -> float:
 
 
 def _read_ranks(value: Any) -> str:
-    if not is_ranges(_exactly(str, value)):
+    if type(value) is not str or not is_ranges(value):
         raise ProtocolError("expected ranks such as 0-2,7")
-    return str(value)
+    return value

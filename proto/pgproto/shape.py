@@ -24,7 +24,7 @@ class Bounds(NamedTuple):
     items: int
 
 
-def excess(body: memoryview, bounds: Bounds) -> Literal["nesting", "items"] | None:
+def excess(body: bytearray | memoryview, bounds: Bounds) -> Literal["nesting", "items"] | None:
     """The bound that `body` is over, if any. Raises ProtocolError if it is cut short."""
     size = len(body)
     if size <= _SMALL and size <= bounds.items:
