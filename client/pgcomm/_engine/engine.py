@@ -25,8 +25,10 @@ from pgcomm._links.link import Link
 from pgcomm._steps import Disagreement, LinkFailure, Signal
 from pgcomm._work import TURN, Unseen, Work
 
-SPIN = 200e-6  # how long a driver polls with nothing moving before it sleeps
-EAGER_PASSES = 8  # of those, the polls before it begins to give its core away
+# How often a driver polls with nothing moving before it sleeps. Polls are counted, not timed: with more
+# ranks than cores, the time goes to the peers that it waits for.
+SPIN = 100
+EAGER_POLLS = 1  # of those, the ones before it begins to give its core away
 STEPS_AT_CALL = 4
 TICK = 0.001  # how soon the background thread notices work that nobody drives
 ALERT = 0.02  # how long it ticks that fast after the last call
@@ -121,7 +123,7 @@ class Engine:
         def unwatched() -> None:
             self._unwatch()
             action()
-            self._attend(0.0)
+            self._attend(0)
 
         self._post(self._background.call, unwatched)
 
@@ -191,40 +193,31 @@ class Engine:
             operation.lane.wire.stamp = (operation.signature.digest + operation.seq) & _STAMP_MASK
         self._running.append(operation)
 
-    def _drive(self, job: tuple[AnyOperation | None, float, float]) -> None:
-        """Step all that can run, until `awaited` ends, the time is up, or nothing has moved for `spin`."""
+    def _drive(self, job: tuple[AnyOperation | None, float, int]) -> None:
+        """Step all that can run, until `awaited` ends, the time is up, or `spin` polls have moved nothing."""
         awaited, until, spin = job
         running = self._running
-        idle_since, idle_passes = math.inf, 0
+        idle_polls = 0
         while True:
             if self._inbox:
                 self._empty_inbox()
-            moved = self._pass()
+            moved = self._step(running[0]) if len(running) == 1 else self._pass()
             if not running or (awaited is not None and awaited._done):
                 return
             now = self._driven_at = monotonic()
             if now >= self._review_at:
                 self._review(now)
-            if now >= until:
+            idle_polls = 0 if moved else idle_polls + 1
+            if now >= until or idle_polls > spin:
                 return
-            if moved:
-                idle_since, idle_passes = math.inf, 0
-                continue
-            idle_since = min(idle_since, now)
-            if now - idle_since >= spin:
-                return
-            idle_passes += 1
-            if idle_passes > EAGER_PASSES:
+            if idle_polls > EAGER_POLLS:
                 if not any(operation.stuck for operation in running):
                     return  # they wait for the background thread, and spinning would only delay it
                 _give_way()
 
     def _pass(self) -> bool:
-        running = self._running
-        if len(running) == 1:
-            return self._step(running[0])
         moved = False
-        for operation in running.copy():
+        for operation in self._running.copy():
             if not operation._done and self._step(operation):
                 moved = True
         return moved
@@ -342,7 +335,7 @@ class Engine:
 
     # On the background thread
 
-    def _attend(self, spin: float) -> None:
+    def _attend(self, spin: int) -> None:
         self._unwatch()
         if spin:
             self._pause = TICK
@@ -354,9 +347,9 @@ class Engine:
         if monotonic() - self._driven_at < TICK and not self._watched:
             self._schedule(TICK)
         else:
-            self._attend(0.0)
+            self._attend(0)
 
-    def _drive_and_park(self, spin: float) -> None:
+    def _drive_and_park(self, spin: int) -> None:
         loop = self._background.loop
         self._drive((None, monotonic() + TURN, spin))
         self._driven_at = 0.0
