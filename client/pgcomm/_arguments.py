@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pgcomm import _arrays
-from pgcomm._arrays import Array, Shape, element_of
+from pgcomm._arrays import Array, Element, Shape, element_of
 from pgcomm._call import Call
 from pgcomm._gpu import library
 from pgcomm._settings import integer
@@ -71,14 +71,19 @@ def all_reduce(place: Place, x: Any, op: Any, out: Any) -> Call:
             source = target
         else:
             _refuse_overlap(source, target)
-    return Call(source, source.data.shape, source, target, None, _reduction(op, source))
+    return Call(source, source.data.shape, source, target, None, check_reduction(op, source.element))
 
 
 def reduce(place: Place, x: Any, root: Any, op: Any) -> Call:
     root = rank_in(place, root, "root")
     array = writable(x, "x") if root == place.rank else readable(x)
     call = Call(
-        array, array.data.shape, array, array if root == place.rank else None, root, _reduction(op, array)
+        array,
+        array.data.shape,
+        array,
+        array if root == place.rank else None,
+        root,
+        check_reduction(op, array.element),
     )
     call.result = x
     return call
@@ -128,7 +133,7 @@ def scatter(place: Place, x: Any, root: Any, out: Any) -> Call:
 
 def reduce_scatter(place: Place, x: Any, op: Any, out: Any) -> Call:
     source = readable(x)
-    reduction = _reduction(op, source)
+    reduction = check_reduction(op, source.element)
     if out is None:
         target = source.new(_block_shape(place, source))
     else:
@@ -183,18 +188,18 @@ def messages(place: Place, send: Any, recv: Any) -> tuple[list[tuple[Array, int]
 def _pairs(pairs: Any, name: str) -> list[tuple[Any, Any]]:
     listed = list(pairs)
     for pair in listed:
-        if not isinstance(pair, tuple | list) or len(pair) != 2:
+        if not isinstance(pair, (tuple, list)) or len(pair) != 2:
             raise TypeError(f"{name} must be a list of (array, rank) pairs")
     return listed
 
 
-def _reduction(op: Any, array: Array) -> str:
+def check_reduction(op: Any, element: Element) -> str:
     kinds = _REDUCIBLE.get(op) if isinstance(op, str) else None
     if kinds is None:
         raise ValueError(f"op must be one of {', '.join(map(repr, _REDUCIBLE))}, not {op!r}")
-    if array.element.kind not in kinds:
-        advice = _INSTEAD.get(array.element.kind, "use 'sum' and divide, or convert to floats")
-        raise TypeError(f"cannot take the {op!r} of {array.element.name} arrays: {advice}")
+    if element.kind not in kinds:
+        advice = _INSTEAD.get(element.kind, "use 'sum' and divide, or convert to floats")
+        raise TypeError(f"cannot take the {op!r} of {element.name} arrays: {advice}")
     return op  # type: ignore[no-any-return]
 
 

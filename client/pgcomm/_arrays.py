@@ -172,6 +172,8 @@ def overlaps_itself(extent: HostArray) -> bool:
 
 
 def overlap(first: HostArray, second: HostArray) -> bool:
+    if not np.may_share_memory(first, second):
+        return False
     try:
         return bool(np.shares_memory(first, second, max_work=10_000))  # type: ignore[arg-type]
     except np.exceptions.TooHardError:

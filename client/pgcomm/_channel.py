@@ -1,11 +1,14 @@
 """The operations that groups and channels share."""
 
 import asyncio
+import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
+import numpy as np
+
 from pgcomm import _arguments, _objects
-from pgcomm._arrays import Array
+from pgcomm._arrays import Array, Shape, element_of
 from pgcomm._call import Call
 from pgcomm._engine.operation import Operation
 from pgcomm._errors import Error
@@ -13,6 +16,7 @@ from pgcomm._generation import Generation
 from pgcomm._host.backend import HostBackend
 from pgcomm._host.collectives import Collectives
 from pgcomm._host.mailbox import Mailbox, Part
+from pgcomm._host.reductions import Reduction, reduction_of
 from pgcomm._host.topology import Topology
 from pgcomm._log import log
 from pgcomm._settings import integer, seconds, text
@@ -76,6 +80,15 @@ class Channel:
 
         Cancelling ends the generation.
         """
+        # Where latency matters, the same call comes again and again, and needs checking only once.
+        array: Any = x
+        plain = type(array) is np.ndarray and out is None and label is None and timeout is None
+        if plain and type(op) is str and array.flags.carray and (plan := _plan(array.shape, array.dtype, op)):
+            flat = array if array.ndim == 1 else array.ravel()
+            steps: Steps[Any] = self._host.collectives.all_reduce(flat, flat, plan[1])
+            return self._submit(
+                Operation(self._lane, plan[0], steps, call_site(), self._generation.timeout, x)
+            )
         return self._collective(_arguments.all_reduce, (x, op, out), label, timeout, stream)
 
     def reduce(
@@ -288,7 +301,7 @@ class Channel:
                 kind, label, lead.device, lead.element, call.shape, call.root, call.reduction
             )
             if lead.device == "cpu":
-                steps = self._host.collective(kind, call, stream)
+                steps = self._host.collective(kind, call)
                 operation = Operation(self._lane, signature, steps, site, patience)
             else:
                 gpu = self._gpu_backend()
@@ -336,17 +349,15 @@ class Channel:
             result = [array.original for array, _ in incoming]
 
         def part(array: Array, peer: int, payload: Array | None = None) -> Part:
-            fit = signature_of(None, label, array.device, array.element, array.data.shape, tag=tag)
+            fit = signature_of(None, label, array.device, array.element, array.data.shape, None, None, tag)
             return Part(payload or array, peer, tag, fit)
 
-        def steps() -> Steps[Any]:
-            yield from self._mailbox.exchange(sends, receives, site)
-            return result
-
-        signature, both = signature_of(kind, label, tag=tag), outgoing + incoming
+        signature, both = signature_of(kind, label, None, None, None, None, None, tag), outgoing + incoming
         if all(array.device == "cpu" for array, _ in both):
             sends, receives = [part(*each) for each in outgoing], [part(*each) for each in incoming]
-            operation = Operation(self._lane, signature, steps(), site, patience)
+            operation = Operation(
+                self._lane, signature, self._mailbox.exchange(sends, receives, site), site, patience, result
+            )
             if not sends:
                 operation.withdraw = lambda: self._mailbox.withdraw(receives)
         else:
@@ -355,6 +366,25 @@ class Channel:
             operation.result = result
             gpu.messages(operation, outgoing, incoming, self._mailbox, part)
         operation.peers = [self._lane.wire.ranks[peer] for _, peer in both]
+        return self._submit(operation)
+
+    def _recv_from_any(self, y: Any, tag: int, timeout: float) -> Work[int]:
+        """A `recv` of a host array from whichever rank sends first, as torch has it. Gives that rank."""
+        site, array, tag = call_site(), _arguments.writable(y, "the receiving array"), integer(tag, "tag")
+        if array.device != "cpu":
+            raise TypeError("a receive into a GPU array needs its source")
+        signature = signature_of(None, None, array.device, array.element, array.data.shape, tag=tag)
+        receives: list[Part] = []
+
+        def steps() -> Steps[int]:
+            sender = yield from self._mailbox.first_sender(tag)
+            receives.append(Part(array, sender, tag, signature))
+            yield from self._mailbox.exchange([], receives, site)
+            return sender
+
+        operation = Operation(self._lane, signature_of("recv", tag=tag), steps(), site, timeout)
+        operation.peers = [rank for peer, rank in enumerate(self._lane.wire.ranks) if peer != self.rank]
+        operation.withdraw = lambda: self._mailbox.withdraw(receives)
         return self._submit(operation)
 
     def _arrival(self, label: str | None, commit: bool = False) -> m.Arrive:
@@ -385,15 +415,16 @@ class Channel:
         if self._closed and self._engine.failure is None:
             operation._fail(Error("this group is closed"))
             return operation
-        if operation.peers is None and (loop := asyncio._get_running_loop()):
-            task = id(asyncio.current_task(loop))
-            if task != self._last_task and self._lane.queue and not self._warned:
-                self._warn_of_tasks(operation)
-            self._last_task = task
+        if self._lane.queue:
+            self._check_task(operation)
         self._engine.submit(operation)
+        if not operation._done and operation.peers is None:
+            self._last_task = _current_task()
         return operation
 
-    def _warn_of_tasks(self, operation: Operation[Any]) -> None:
+    def _check_task(self, operation: Operation[Any]) -> None:
+        if self._warned or operation.peers is not None or _current_task() == self._last_task:
+            return
         self._warned = True
         log.warning(
             "two tasks have collectives pending on %s (the second from %s). If their order can differ "
@@ -401,3 +432,21 @@ class Channel:
             self._lane.name or "one group",
             operation.step().site,
         )
+
+
+def _current_task() -> int | None:
+    loop = asyncio._get_running_loop()
+    return None if loop is None else id(asyncio.current_task(loop))
+
+
+@functools.lru_cache(1024)
+def _plan(shape: Shape, dtype: np.dtype[Any], op: str) -> tuple[Signature, Reduction] | None:
+    """To all-reduce a contiguous NumPy array in place. None if that needs staging, or is refused."""
+    try:
+        element = element_of(dtype)
+        _arguments.check_reduction(op, element)
+    except (TypeError, ValueError):
+        return None
+    reduction = reduction_of(element, op)
+    direct = reduction.dtype == dtype and not reduction.widens
+    return (signature_of("all_reduce", None, "cpu", element, shape, None, op), reduction) if direct else None

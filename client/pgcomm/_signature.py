@@ -10,7 +10,7 @@ from pgcomm._arrays import Element
 
 Site = tuple[CodeType, int]
 
-_PACKAGE = os.path.dirname(__file__) + os.sep
+_libraries: tuple[str, ...] = (os.path.dirname(__file__) + os.sep,)
 
 
 class Signature:
@@ -20,7 +20,8 @@ class Signature:
 
     def __init__(self, fields: dict[str, str]) -> None:
         self.fields = fields
-        self.digest = int.from_bytes(hashlib.blake2b(repr(fields).encode(), digest_size=8).digest()) >> 1
+        hashed = hashlib.blake2b(repr(fields).encode(), digest_size=8).digest()
+        self.digest = int.from_bytes(hashed) >> 1  # with room to add a sequence number
 
 
 @functools.lru_cache(4096)
@@ -47,10 +48,16 @@ def signature_of(
     return Signature({name: str(value) for name, value in fields.items() if value is not None})
 
 
+def look_past(directory: str) -> None:
+    """Code in `directory` calls on a program's behalf, so it is no call site."""
+    global _libraries
+    _libraries += (directory + os.sep,)
+
+
 def call_site() -> Site:
     """The nearest caller outside this package. Finding its line can wait until somebody asks."""
     frame = sys._getframe(2)
-    while frame.f_code.co_filename.startswith(_PACKAGE) and frame.f_back is not None:
+    while frame.f_code.co_filename.startswith(_libraries) and frame.f_back is not None:
         frame = frame.f_back
     return frame.f_code, frame.f_lasti
 

@@ -5,7 +5,7 @@ import contextlib
 import math
 import threading
 from collections.abc import Callable, Coroutine, Generator
-from time import monotonic
+from time import monotonic, thread_time
 from typing import Any, Generic, TypeVar
 
 from pgcomm._log import log
@@ -13,6 +13,7 @@ from pgcomm._log import log
 T = TypeVar("T")
 
 TURN = 0.001  # how long awaits may keep the caller's loop to themselves
+LITTLE_ELSE = TURN / 8
 
 
 class _Turn(threading.local):
@@ -92,8 +93,14 @@ class Work(Coroutine[Any, Any, T], Generic[T]):
 
     # What subclasses provide
 
-    def _advance(self, until: float) -> None:
-        """Use the waiting thread to get on, at most `until` then. What is left must go on by itself."""
+    def _advance(self, until: float) -> bool | None:
+        """Use the waiting thread to get on, at most `until` then.
+
+        True asks for another call soon, or else `_hand_over`. Otherwise what is left goes on by itself.
+        """
+
+    def _hand_over(self) -> None:
+        pass
 
     def _interrupt(self, deed: str) -> None:
         """Make it end soon."""
@@ -131,10 +138,15 @@ class Work(Coroutine[Any, Any, T], Generic[T]):
         try:
             if monotonic() > _turn.ends:
                 yield from self._next_turn()
+            while not self._done and self._advance(_turn.ends):
+                # While the loop has little else to do, staying on its thread saves two wake-ups.
+                used = thread_time()
+                yield from self._next_turn()
+                if thread_time() - used > LITTLE_ELSE or monotonic() > _turn.ends:
+                    self._hand_over()
+                    break
             if not self._done:
-                self._advance(_turn.ends)
-                if not self._done:
-                    yield from self._sleep()
+                yield from self._sleep()
         except asyncio.CancelledError:
             yield from self._cancel_and_sleep()
             raise

@@ -10,6 +10,7 @@ import asyncio
 import contextvars
 import ctypes
 import math
+import operator
 from collections import deque
 from collections.abc import Callable
 from time import monotonic
@@ -35,8 +36,8 @@ ALERT = 0.02  # how long it ticks that fast after the last call
 SLOWEST_TICK = 0.2
 REVIEW = 0.05  # how often deadlines are looked at
 
-_STAMP_MASK = 2**63 - 1
 _give_way = ctypes.CDLL(None).sched_yield  # unlike os.sched_yield in Python 3.11, this frees the GIL
+_stuck_on_links = operator.attrgetter("stuck")
 
 AnyOperation = Operation[Any]
 
@@ -66,7 +67,8 @@ class Engine:
         self._pending: dict[AnyOperation, None] = {}
         self._running: list[AnyOperation] = []
         self._called_at = self._driven_at = self._review_at = 0.0
-        self._alert = self._reviewed_some = False
+        self._alert = self._reviewed_some = self._out_of_time = False
+        self._idle_polls = 0
         self._watched: list[Link] = []
         self._timer: asyncio.TimerHandle | None = None
         self._pause = TICK
@@ -93,10 +95,13 @@ class Engine:
             self._alert = True
             self._background.call(self._schedule, TICK)
 
-    def drive(self, operation: AnyOperation, until: float) -> None:
-        self._exclusively(self._drive, (operation, until, SPIN))
+    def drive(self, operation: AnyOperation, until: float) -> bool:
+        """True if only the time ran out. The caller then drives again soon, or calls `wake`."""
+        if self._exclusively(self._drive, (operation, until, SPIN)) and self._out_of_time and self._alert:
+            return True
         if not operation._done or self._inbox or (self._running and not self._alert):
             self.wake()
+        return False
 
     def interrupt(self, operation: AnyOperation, deed: str) -> None:
         self._post(self._cancel, (operation, deed))
@@ -173,45 +178,48 @@ class Engine:
         if self.failure is not None:
             self._end(operation, self.failure)
             return
-        lane = operation.lane
         if operation.peers is None:
+            lane = operation.lane
             operation.seq = lane.next_seq
             lane.next_seq += 1
             lane.queue.append(operation)
             if len(lane.queue) > 1:
                 return
         self._start(operation)
-        for _ in range(STEPS_AT_CALL):
-            self._step(operation)
-            if operation.stuck is not None or operation._done:
-                break
+        self._idle_polls = 0
+        steps = STEPS_AT_CALL
+        while self._step(operation) and not operation._done and operation.stuck is None and steps:
+            steps -= 1
         if not operation._done:
             self._driven_at = operation.started  # an await may follow at once: leave it to that
 
     def _start(self, operation: AnyOperation) -> None:
         if operation.seq is not None:
-            operation.lane.wire.stamp = (operation.signature.digest + operation.seq) & _STAMP_MASK
+            operation.lane.wire.stamp = operation.signature.digest + operation.seq
         self._running.append(operation)
 
     def _drive(self, job: tuple[AnyOperation | None, float, int]) -> None:
         """Step all that can run, until `awaited` ends, the time is up, or `spin` polls have moved nothing."""
         awaited, until, spin = job
         running = self._running
-        idle_polls = 0
+        self._out_of_time = False
         while True:
             if self._inbox:
                 self._empty_inbox()
             moved = self._step(running[0]) if len(running) == 1 else self._pass()
+            self._idle_polls = idle_polls = 0 if moved else self._idle_polls + 1
             if not running or (awaited is not None and awaited._done):
                 return
             now = self._driven_at = monotonic()
             if now >= self._review_at:
                 self._review(now)
-            idle_polls = 0 if moved else idle_polls + 1
-            if now >= until or idle_polls > spin:
+            if idle_polls > spin:
+                return
+            if now >= until:
+                self._out_of_time = True
                 return
             if idle_polls > EAGER_POLLS:
-                if not any(operation.stuck for operation in running):
+                if not any(map(_stuck_on_links, running)):
                     return  # they wait for the background thread, and spinning would only delay it
                 _give_way()
 
@@ -260,24 +268,28 @@ class Engine:
 
     def _end(self, operation: AnyOperation, error: BaseException | None, value: Any = None) -> None:
         if error is None and not operation.cancelled:
-            operation.lane.history.append(
-                (operation.seq, operation.signature, operation.site, operation.started)
-            )
-            operation._succeed(value)
+            past = (operation.seq, operation.signature, operation.site, operation.started)
+            operation.lane.history.append(past)
+            operation._succeed(operation._value if value is None else value)
         else:
-            if not operation.steps.gi_running:  # type: ignore[attr-defined]
-                operation.steps.close()
-            if operation.cancelled or error is None:
-                operation._fail(asyncio.CancelledError())
-            else:
-                if isinstance(error, Error):
-                    error = restate(error, f"{operation.title} failed")
-                self.unseen = self.unseen or Unseen(restate(error) if isinstance(error, Error) else error)
-                operation._fail(error, self.unseen)
+            self._spoil(operation, error)
         self._pending.pop(operation, None)
         if operation in self._running:
             self._running.remove(operation)
         self._leave_lane(operation)
+
+    def _spoil(self, operation: AnyOperation, error: BaseException | None) -> None:
+        """`error` is None only for a cancellation that harms nobody."""
+        if not operation.steps.gi_running:  # type: ignore[attr-defined]
+            operation.steps.close()
+        operation._value = None
+        if operation.cancelled or error is None:
+            operation._fail(asyncio.CancelledError())
+            return
+        if isinstance(error, Error):
+            error = restate(error, "" if operation.title in str(error) else f"{operation.title} failed")
+        self.unseen = self.unseen or Unseen(restate(error) if isinstance(error, Error) else error)
+        operation._fail(error, self.unseen)
 
     def _hold(self, operation: AnyOperation, cause: Disagreement | LinkFailure | TimeoutError) -> None:
         if self.failed and not operation.shielded:
@@ -345,18 +357,21 @@ class Engine:
     def _tick(self) -> None:
         self._timer = None
         if monotonic() - self._driven_at < TICK and not self._watched:
-            self._schedule(TICK)
+            # Callers are driving, and each tick takes the GIL from them.
+            self._timer = self._background.loop.call_later(4 * TICK, self._tick)
         else:
             self._attend(0)
 
     def _drive_and_park(self, spin: int) -> None:
         loop = self._background.loop
         self._drive((None, monotonic() + TURN, spin))
+        busy = self._out_of_time
         self._driven_at = 0.0
-        self._watched = list({link: None for each in self._running for link in each.stuck or () if link})
-        for link in self._watched:
-            link.watch(loop, self._woken)
-        if self._pass() or self._inbox:  # a peer may have acted just before we began to watch
+        if not busy:
+            self._watched = list({link: None for each in self._running for link in each.stuck or () if link})
+            for link in self._watched:
+                link.watch(loop, self._woken)
+        if busy or self._pass() or self._inbox:  # a peer may have acted just before we began to watch
             self._unwatch()
             self._alert = True
             self._background.call(self._attend, SPIN)

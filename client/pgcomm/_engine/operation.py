@@ -19,7 +19,9 @@ HISTORY = 8
 
 
 class Driver(Protocol):
-    def drive(self, operation: "Operation[Any]", until: float) -> None: ...
+    def drive(self, operation: "Operation[Any]", until: float) -> bool: ...
+
+    def wake(self) -> None: ...
 
     def interrupt(self, operation: "Operation[Any]", deed: str) -> None: ...
 
@@ -65,8 +67,18 @@ class Operation(Work[T]):
         "withdraw",
     )
 
-    def __init__(self, lane: Lane, signature: Signature, steps: Steps[T], site: Site, timeout: float) -> None:
+    def __init__(
+        self,
+        lane: Lane,
+        signature: Signature,
+        steps: Steps[T],
+        site: Site,
+        timeout: float,
+        result: Any = None,
+    ) -> None:
+        """Its value is what `steps` returns, or else `result`."""
         Work.__init__(self)
+        self._value = result
         self.lane = lane
         self.signature = signature
         self.steps = steps
@@ -97,8 +109,11 @@ class Operation(Work[T]):
             self.lane.name, self.seq, self.signature.fields, site, monotonic() - self.started, ranks
         )
 
-    def _advance(self, until: float) -> None:
-        self.lane.driver.drive(self, until)
+    def _advance(self, until: float) -> bool:
+        return self.lane.driver.drive(self, until)
+
+    def _hand_over(self) -> None:
+        self.lane.driver.wake()
 
     def _interrupt(self, deed: str) -> None:
         self.lane.driver.interrupt(self, deed)

@@ -4,7 +4,6 @@ Every message carries the operation's stamp, and a rank that meets a wrong one s
 finishes a pattern in which it hears from everybody, directly or not, knows that they all agree.
 """
 
-import itertools
 from collections.abc import Sequence
 
 import numpy as np
@@ -13,7 +12,7 @@ from pgcomm._arrays import HostArray
 from pgcomm._host.reductions import Fold
 from pgcomm._host.staging import copy
 from pgcomm._host.topology import Team, Tree
-from pgcomm._host.transfer import NOTHING, receive, send, transfer
+from pgcomm._host.transfer import NOTHING, absorb, combine, contribute, move, receive, send
 from pgcomm._links.link import CHUNK
 from pgcomm._links.wire import Wire
 from pgcomm._steps import Steps
@@ -25,16 +24,16 @@ def spans(count: int, step: int) -> list[slice]:
 
 
 def split(data: HostArray, parts: int) -> list[HostArray]:
-    bounds = [data.size * part // parts for part in range(parts + 1)]
-    return [data[start:end] for start, end in itertools.pairwise(bounds)]
+    size = data.size
+    return [data[size * part // parts : size * (part + 1) // parts] for part in range(parts)]
 
 
-def agree(wire: Wire, team: Team) -> Steps[None]:
-    """Hear from everybody in log N rounds, moving no data."""
-    distance = 1
-    while distance < team.size:
-        yield from transfer(wire, team.at(distance), NOTHING, team.at(-distance), NOTHING)
-        distance *= 2
+def report_up(wire: Wire, tree: Tree) -> Steps[None]:
+    """The root hears from everybody. Data that it then sends out tells each rank that they all agree."""
+    for child in tree.children:
+        yield from receive(wire, child, NOTHING)
+    if tree.parent is not None:
+        yield from send(wire, tree.parent, NOTHING)
 
 
 def doubling_all_reduce(
@@ -44,17 +43,17 @@ def doubling_all_reduce(
     members, index = team.members, team.index
     core = 1 << team.size.bit_length() - 1
     if index >= core:  # beyond the largest power of two, a partner stands in
-        yield from send(wire, members[index - core], source)
+        yield from contribute(wire, members[index - core], source, fold)
         yield from receive(wire, members[index - core], target)
         return
     guest = members[index + core] if index + core < team.size else None
     if guest is not None:
-        yield from receive(wire, guest, target, fold, source)
+        yield from absorb(wire, guest, source, target, fold)
         source = target
     bit = 1
     while bit < core:
         partner = members[index ^ bit]
-        yield from transfer(wire, partner, source, partner, target, fold, source, not index & bit)
+        yield from combine(wire, partner, source, partner, source, target, fold, not index & bit)
         source = target
         bit *= 2
     if guest is not None:
@@ -71,7 +70,7 @@ def ring_reduce_scatter(
     for back in range(2, team.size + 1):
         ours = blocks[team.index - back]
         out = target if back == team.size else scratch[: ours.size]
-        yield from transfer(wire, following, partial, preceding, out, fold, ours)
+        yield from combine(wire, following, partial, preceding, ours, out, fold)
         partial = out
 
 
@@ -79,9 +78,7 @@ def ring_all_gather(wire: Wire, team: Team, blocks: Sequence[HostArray]) -> Step
     """Each member has its own block filled, and gets the others. They may differ in size."""
     following, preceding = team.at(1), team.at(-1)
     for back in range(team.size - 1):
-        yield from transfer(
-            wire, following, blocks[team.index - back], preceding, blocks[team.index - back - 1]
-        )
+        yield from move(wire, following, blocks[team.index - back], preceding, blocks[team.index - back - 1])
 
 
 def bruck_all_gather(wire: Wire, team: Team, source: HostArray, rows: HostArray) -> Steps[None]:
@@ -91,7 +88,7 @@ def bruck_all_gather(wire: Wire, team: Team, source: HostArray, rows: HostArray)
     count = 1
     while count < team.size:
         moved = min(count, team.size - count)
-        yield from transfer(
+        yield from move(
             wire, team.at(-count), held[:moved].ravel(), team.at(count), held[count:][:moved].ravel()
         )
         count += moved
@@ -104,7 +101,7 @@ def pairwise_all_to_all(
 ) -> Steps[None]:
     for distance in range(1, team.size):
         data = sources[(team.index + distance) % team.size]
-        yield from transfer(wire, team.at(distance), data, team.at(-distance), targets[team.index - distance])
+        yield from move(wire, team.at(distance), data, team.at(-distance), targets[team.index - distance])
     yield from copy(sources[team.index], targets[team.index])
 
 
@@ -117,19 +114,27 @@ def bruck_all_to_all(wire: Wire, team: Team, sources: HostArray, targets: HostAr
         hopping = distances & bit != 0
         leaving = held[hopping]
         arriving = np.empty_like(leaving)
-        yield from transfer(wire, team.at(bit), leaving.ravel(), team.at(-bit), arriving.ravel())
+        yield from move(wire, team.at(bit), leaving.ravel(), team.at(-bit), arriving.ravel())
         held[hopping] = arriving
         bit *= 2
     targets[(team.index - distances) % team.size] = held
 
 
 def tree_broadcast(wire: Wire, tree: Tree, data: HostArray) -> Steps[None]:
-    for span in spans(data.size, CHUNK // data.itemsize):
-        piece = data[span]
-        if tree.parent is not None:
-            yield from receive(wire, tree.parent, piece)
-        for child in reversed(tree.children):
+    """In pieces: each goes on to the children while the next one comes in."""
+    parent, children = tree
+    step = CHUNK // data.itemsize
+    piece = data[:step]
+    if parent is not None:
+        yield from receive(wire, parent, piece)
+    for start in range(step, data.size, step):
+        following = data[start : start + step]
+        yield from move(wire, children[-1] if children else None, piece, parent, following)
+        for child in reversed(children[:-1]):
             yield from send(wire, child, piece)
+        piece = following
+    for child in reversed(children):
+        yield from send(wire, child, piece)
 
 
 def tree_reduce(
@@ -142,10 +147,10 @@ def tree_reduce(
         partial = source[span]
         out = scratch[: partial.size] if target is None else target[span]
         for child in tree.children:
-            yield from receive(wire, child, out, fold, partial)
+            yield from absorb(wire, child, partial, out, fold)
             partial = out
         if tree.parent is not None:
-            yield from send(wire, tree.parent, partial)
+            yield from contribute(wire, tree.parent, partial, fold)
         elif not tree.children:
             out[...] = partial
             yield

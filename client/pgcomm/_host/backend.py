@@ -40,7 +40,7 @@ class HostBackend:
             "all_to_all": lambda source, target, *_: run.all_to_all(rows(source), rows(target)),
         }
 
-    def collective(self, kind: str, call: Call, stream: Any) -> Steps[Any]:
+    def collective(self, kind: str, call: Call) -> Steps[Any]:
         if kind == "all_gather_v":
             return self._all_gather_v(call.lead)
         if kind == "all_to_all_v":

@@ -3,7 +3,9 @@
 The choice depends only on the signature and the topology, so ranks that agree make the same one.
 """
 
+import functools
 from collections.abc import Sequence
+from typing import cast
 
 import numpy as np
 
@@ -13,7 +15,7 @@ from pgcomm._host.algorithms import spans, split
 from pgcomm._host.reductions import Reduction
 from pgcomm._host.staging import copy
 from pgcomm._host.topology import Team, Topology, Tree
-from pgcomm._host.transfer import receive, send
+from pgcomm._host.transfer import NOTHING, combine, receive, send
 from pgcomm._links.link import BYTE, CHUNK
 from pgcomm._links.wire import Wire
 from pgcomm._steps import Steps
@@ -30,14 +32,12 @@ class Collectives:
         self._small = min(max(SMALL, SMALL_PER_RANK * wire.size), 2**20)
         # Within a machine a block should stay in the cache. Over a network it should cover the latency.
         self._block = CHUNK if topology.one_machine else 8 * CHUNK
-
-    def agree(self) -> Steps[None]:
-        return algorithms.agree(self.wire, self.topology.everyone)
+        self._binomial_tree = functools.lru_cache(8)(topology.everyone.binomial_tree)
 
     def all_reduce(self, source: HostArray, target: HostArray, reduction: Reduction) -> Steps[None]:
         wire, topology = self.wire, self.topology
         if wire.size == 1:
-            return copy(source, target)
+            return copy(NOTHING, NOTHING) if source is target else copy(source, target)
         if source.nbytes > self._small:
             if topology.mixed and topology.counterparts is not None:
                 return self._ring_all_reduce(
@@ -45,6 +45,9 @@ class Collectives:
                 )
             return self._ring_all_reduce([topology.everyone], source, target, reduction)
         if reduction.exact and not topology.mixed and not reduction.averages:
+            if wire.size == 2:  # the same as below, with one generator fewer on the hottest path
+                peer = 1 - wire.rank
+                return combine(wire, peer, source, peer, source, target, reduction.fold, bool(peer))
             return algorithms.doubling_all_reduce(wire, topology.everyone, source, target, reduction.fold)
         return self._small_all_reduce(source, target, reduction)
 
@@ -80,13 +83,13 @@ class Collectives:
     def reduce(
         self, source: HostArray, target: HostArray | None, reduction: Reduction, root: int
     ) -> Steps[None]:
-        yield from self.agree()
         tree = self._tree(root, source.nbytes)
         for span in spans(source.size, CHUNK // source.itemsize):
             out = None if target is None else target[span]
             yield from algorithms.tree_reduce(self.wire, tree, source[span], out, reduction.fold)
             if out is not None:
                 self._finish(out, reduction)
+        yield from self._confirm(root)
 
     def reduce_scatter(self, rows: HostArray, target: HostArray, reduction: Reduction) -> Steps[None]:
         team = self.topology.everyone
@@ -105,13 +108,13 @@ class Collectives:
                 self._finish(target[span], reduction)
 
     def broadcast(self, data: HostArray, root: int) -> Steps[None]:
-        yield from self.agree()
+        yield from algorithms.report_up(self.wire, self._binomial_tree(root))
         yield from algorithms.tree_broadcast(self.wire, self._tree(root, data.nbytes), data)
 
     def all_gather(self, source: HostArray, rows: HostArray) -> Steps[None]:
         if self.wire.size > 3 and rows.nbytes <= self._small:
             return algorithms.bruck_all_gather(self.wire, self.topology.in_rank_order, source, rows)
-        return self._ring_all_gather(source, list(rows))
+        return self._ring_all_gather(source, cast(Sequence[HostArray], rows))
 
     def all_gather_uneven(self, source: HostArray, targets: Sequence[HostArray]) -> Steps[None]:
         size, longest = self.wire.size, max(map(len, targets))
@@ -126,25 +129,22 @@ class Collectives:
 
     def _ring_all_gather(self, source: HostArray, targets: Sequence[HostArray]) -> Steps[None]:
         team = self.topology.everyone
-        for span in spans(max(map(len, targets)), self._block):
-            targets[self.wire.rank][span] = source[span]
-            yield from algorithms.ring_all_gather(
-                self.wire, team, [targets[member][span] for member in team.members]
-            )
-            if team.size == 1:
-                yield
+        blocks = [targets[member] for member in team.members]
+        blocks[team.index] = source
+        yield from algorithms.ring_all_gather(self.wire, team, blocks)
+        yield from copy(source, targets[self.wire.rank])
 
     def gather(self, source: HostArray, rows: HostArray | None, root: int) -> Steps[None]:
         size = self.wire.size
         if size > FEW and size * source.nbytes <= self._small:
             yield from self.all_gather(source, np.empty((size, source.size), BYTE) if rows is None else rows)
             return
-        yield from self.agree()
         if rows is None:
             yield from send(self.wire, root, source)
-            return
-        for peer, row in enumerate(rows):
-            yield from copy(source, row) if peer == root else receive(self.wire, peer, row)
+        else:
+            for peer, row in enumerate(rows):
+                yield from copy(source, row) if peer == root else receive(self.wire, peer, row)
+        yield from self._confirm(root)
 
     def scatter(self, rows: HostArray | None, target: HostArray, root: int) -> Steps[None]:
         size = self.wire.size
@@ -153,19 +153,21 @@ class Collectives:
             yield from self.broadcast(rows.ravel(), root)
             target[...] = rows[self.wire.rank]
             return
-        yield from self.agree()
+        yield from algorithms.report_up(self.wire, self._binomial_tree(root))
         if rows is None:
             yield from receive(self.wire, root, target)
-            return
-        for span in spans(target.size, self._block):  # in turns, so that all the peers copy at one time
-            for peer, row in enumerate(rows):
-                yield from copy(row[span], target[span]) if peer == root else send(self.wire, peer, row[span])
-            yield
+        else:
+            for span in spans(target.size, self._block):  # in turns, so that all the peers copy at one time
+                for peer, row in enumerate(rows):
+                    if peer != root:
+                        yield from send(self.wire, peer, row[span])
+                target[span] = rows[root, span]
+                yield
 
     def all_to_all(self, sources: HostArray, targets: HostArray) -> Steps[None]:
         if self.wire.size > FEW and sources.nbytes <= SMALL:
             return algorithms.bruck_all_to_all(self.wire, self.topology.in_rank_order, sources, targets)
-        return self.all_to_all_uneven(list(sources), list(targets))
+        return self.all_to_all_uneven(cast(Sequence[HostArray], sources), cast(Sequence[HostArray], targets))
 
     def all_to_all_uneven(self, sources: Sequence[HostArray], targets: Sequence[HostArray]) -> Steps[None]:
         return algorithms.pairwise_all_to_all(self.wire, self.topology.in_rank_order, sources, targets)
@@ -182,9 +184,13 @@ class Collectives:
         return [int(each) for each in theirs.ravel()]
 
     def _tree(self, root: int, nbytes: int) -> Tree:
+        """A chain needs enough pieces to keep all its members busy."""
         team = self.topology.everyone
-        # A chain needs enough chunks to keep all its members busy.
-        return team.chain(root) if nbytes > team.size * CHUNK // 2 else team.binomial_tree(root)
+        return team.chain(root) if 2 * nbytes // CHUNK > team.size > 2 else self._binomial_tree(root)
+
+    def _confirm(self, root: int) -> Steps[None]:
+        """The root has had everybody's data, and tells them that they all agree."""
+        return algorithms.tree_broadcast(self.wire, self._binomial_tree(root), NOTHING)
 
     def _finish(self, sums: HostArray, reduction: Reduction) -> None:
         if reduction.averages:

@@ -14,10 +14,10 @@ import numpy as np
 
 from pgcomm._arrays import Array, HostArray
 from pgcomm._host import staging
-from pgcomm._links.link import BYTE, CHUNK, Link
+from pgcomm._links.link import BYTE, Link
 from pgcomm._links.wire import Wire
 from pgcomm._signature import Signature, Site, describe_site
-from pgcomm._steps import ELSEWHERE, Disagreement, Steps
+from pgcomm._steps import ELSEWHERE, Disagreement, LinkFailure, Steps
 
 T = TypeVar("T")
 
@@ -48,49 +48,75 @@ class Part:
 class Mailbox:
     def __init__(self, wire: Wire) -> None:
         self.wire = wire
-        self._peers: dict[int, _Conversation] = {}
+        self._peers = _Conversations(wire)
 
     def exchange(self, sends: list[Part], receives: list[Part], site: Site) -> Steps[None]:
         """Its first step fixes the order of its parts among all others."""
-        staged = [part for part in receives if part.flat is None]
-        for part in staged:
-            part.flat = staging.blank(part.array, BYTE)
+        staged = []
         for part in sends:
-            self._with(part.peer).offer(part, site)
+            self._peers[part.peer].offer(part, site)
         for part in receives:
-            self._with(part.peer).expect(part)
+            if part.flat is None:
+                part.flat = staging.blank(part.array, BYTE)
+                staged.append(part)
+            self._peers[part.peer].expect(part)
         for part in sends:
             if part.flat is None:
                 part.flat = yield from staging.pack(part.array, BYTE)
-        parts, stuck = sends + receives, ELSEWHERE
-        while parts := [part for part in parts if not part.done]:
+        unfinished = {part: self._peers[part.peer] for part in sends + receives}
+        stuck: tuple[Link | None, ...] = ELSEWHERE
+        while True:
             moved = False
-            for part in parts:
-                if not part.done and self._peers[part.peer].pump(part):
+            for part, conversation in tuple(unfinished.items()):
+                if not part.done and conversation.pump(part):
                     moved = True
-            if moved:
-                yield
-                continue
-            links = tuple(self._peers[part.peer].link for part in parts)
-            if links != stuck:
-                stuck = links if any(links) else ELSEWHERE  # type: ignore[assignment]
-            yield stuck
+                if part.done:
+                    del unfinished[part]
+                    stuck = ELSEWHERE
+            if not unfinished:
+                break
+            if not moved and (not stuck or None in stuck):
+                links = tuple([conversation.link for conversation in unfinished.values()])
+                stuck = links if any(links) and links != stuck else stuck
+            yield None if moved else stuck
         for part in staged:
             assert part.flat is not None
             yield from staging.unpack(part.flat, part.array)
 
+    def first_sender(self, tag: int) -> Steps[int]:
+        """Wait for a message with `tag` that no receive expects, and return its sender."""
+        others = {peer: self._peers[peer] for peer in range(self.wire.size) if peer != self.wire.rank}
+        stuck: tuple[Link | None, ...] = ELSEWHERE
+        while True:
+            moved = False
+            for peer, conversation in list(others.items()):
+                try:
+                    moved |= conversation.listen()
+                except LinkFailure:
+                    del others[peer]  # it may have left in good order, and a death ends the generation anyway
+                    if not others and not conversation.holds(tag):
+                        raise
+                if conversation.holds(tag):
+                    return peer
+            if (links := tuple(each.link for each in others.values())) != stuck:
+                stuck = links if any(links) else ELSEWHERE
+            yield None if moved else stuck
+
     def withdraw(self, receives: list[Part]) -> bool:
         """Undo receives as if they had never been made, if that can still be done."""
-        if not all(self._with(part.peer).can_withdraw(part) for part in receives):
+        if not all(self._peers[part.peer].can_withdraw(part) for part in receives):
             return False
         for part in reversed(receives):
-            self._with(part.peer).withdraw(part)
+            self._peers[part.peer].withdraw(part)
         return True
 
-    def _with(self, peer: int) -> "_Conversation":
-        if peer not in self._peers:
-            self._peers[peer] = _Conversation(self.wire, peer)
-        return self._peers[peer]
+
+class _Conversations(dict[int, "_Conversation"]):
+    def __init__(self, wire: Wire) -> None:
+        self._wire = wire
+
+    def __missing__(self, peer: int) -> "_Conversation":
+        return self.setdefault(peer, _Conversation(self._wire, peer))
 
 
 class _Conversation:
@@ -156,6 +182,14 @@ class _Conversation:
         # A peer that has all it needs may leave, so a finished part must not look for more.
         return (not part.done and self._read(link)) or wrote
 
+    def listen(self) -> bool:
+        """Take in at most one message. True if there was one."""
+        link = self.link = self.link or self._wire.link(self._peer)
+        return link is not None and self._read(link)
+
+    def holds(self, tag: int) -> bool:
+        return tag in self._unexpected
+
     def _write(self, link: Link) -> bool:
         if self._letters and not self._mid_chunk:
             stamp, letter, finished = self._letters[0]
@@ -168,10 +202,9 @@ class _Conversation:
         if not self._sending or (flat := self._sending[0].flat) is None:
             return False
         part = self._sending[0]
-        self._mid_chunk = not link.put(_DATA, flat[part.moved : part.moved + CHUNK])
-        if not self._mid_chunk:
-            _advance(self._sending, flat)
-        return not self._mid_chunk
+        count = link.pour(_DATA, flat[part.moved :])
+        self._mid_chunk = count is None
+        return _advance(self._sending, flat, count)
 
     def _read(self, link: Link) -> bool:
         stamp = link.peek()
@@ -180,10 +213,7 @@ class _Conversation:
         if stamp == _DATA:
             part = self._receiving[0]
             assert part.flat is not None
-            if not link.take_into(_DATA, part.flat[part.moved : part.moved + CHUNK]):
-                return False
-            _advance(self._receiving, part.flat)
-            return True
+            return _advance(self._receiving, part.flat, link.fill(_DATA, part.flat[part.moved :]))
         message = link.take(stamp, BYTE)
         if message is None:
             return False
@@ -214,10 +244,13 @@ class _Conversation:
             part.offer, part.done = offer, True
 
 
-def _advance(parts: deque[Part], flat: HostArray) -> None:
-    parts[0].moved += CHUNK
-    if parts[0].moved >= flat.size:
+def _advance(parts: deque[Part], flat: HostArray, count: int | None) -> bool:
+    if count is None:
+        return False
+    parts[0].moved += count
+    if parts[0].moved == flat.size:
         parts.popleft().done = True
+    return True
 
 
 def _pop(queues: dict[int, deque[T]], tag: int) -> T:

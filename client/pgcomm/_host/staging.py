@@ -14,6 +14,12 @@ def copy(source: HostArray, target: HostArray) -> Steps[None]:
     if source.nbytes <= CHUNK or source.size == 1:
         target[...] = source
         return
+    if source.strides == target.strides == (1,):
+        step = 4 * CHUNK
+        for start in range(0, source.size, step):
+            target[start : start + step] = source[start : start + step]
+            yield
+        return
     axis = int(np.argmax(source.shape))  # halving the longest axis makes tiles, which suits a transpose
     middle = source.shape[axis] // 2
     for half in (slice(middle), slice(middle, None)):

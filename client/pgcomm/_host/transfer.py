@@ -1,4 +1,8 @@
-"""The one way in which a collective moves data: to one peer and from one peer, together."""
+"""The two ways in which a collective moves data: as it is, or combined on arrival.
+
+Each sends to one peer and receives from one peer, together; a peer that is None leaves that half out.
+An empty array is still a message, so that the stamps are compared.
+"""
 
 import numpy as np
 
@@ -12,68 +16,97 @@ NOTHING = np.empty(0, BYTE)
 _WORTH_A_PAUSE = 16 * 1024
 
 
-def transfer(
-    wire: Wire,
-    to: int | None,
-    data: HostArray,
-    origin: int | None,
-    out: HostArray,
-    fold: Fold | None = None,
-    ours: HostArray = NOTHING,
-    ours_first: bool = True,
-) -> Steps[None]:
-    """Send `data` and receive into `out`; a peer that is None leaves that half out.
-
-    With `fold`, `out` gets `ours` combined with what arrives, straight from the link, and may be `data`
-    itself. An empty array is still a message, so that the stamps are compared.
-    """
+def move(wire: Wire, to: int | None, data: HostArray, origin: int | None, out: HostArray) -> Steps[None]:
     links, stamp = wire.links, wire.stamp
     outgoing = None if to is None else links.get(to) or (yield from wire.opened(to))
     incoming = None if origin is None else links.get(origin) or (yield from wire.opened(origin))
     stuck = (outgoing, incoming)
-    step = CHUNK // (out if to is None else data).itemsize
-    sent = received = 0
+    if data.dtype is not BYTE or out.dtype is not BYTE:
+        data, out = data.view(BYTE), out.view(BYTE)
+    large = data.size + out.size > _WORTH_A_PAUSE
     while True:
-        before = sent + received
-        if outgoing is not None and outgoing.put(
-            stamp, data if data.size <= step else data[sent : sent + step]
-        ):
-            sent += step
-            if sent >= data.size:
+        state: object = stuck
+        if outgoing is not None and (sent := outgoing.pour(stamp, data)) is not None:
+            if sent == data.size:
                 outgoing = None
-        if incoming is not None:
-            whole = out.size <= step
-            piece = out if whole else out[received : received + step]
-            if fold is None:
-                arrived = incoming.take_into(stamp, piece)
             else:
-                theirs = incoming.take(stamp, out.dtype)
-                arrived = False
-                if theirs is not None and (outgoing is None or received < sent):  # never over unsent data
-                    mine = ours if whole else ours[received : received + step]
-                    if ours_first:
-                        fold(mine, theirs, piece)
-                    else:
-                        fold(theirs, mine, piece)
-                    incoming.release()
-                    arrived = True
-            if arrived:
-                received += step
-                if received >= out.size:
-                    incoming = None
-        large = data.nbytes + out.nbytes > _WORTH_A_PAUSE
+                data, state = data[sent:], None
+        if incoming is not None and (received := incoming.fill(stamp, out)) is not None:
+            state = None
+            if received == out.size:
+                incoming = None
+            else:
+                out = out[received:]
         if outgoing is None and incoming is None:
             if large:
                 yield
             return
-        yield None if large and sent + received > before else stuck
+        yield state
 
 
 def send(wire: Wire, to: int, data: HostArray) -> Steps[None]:
-    return transfer(wire, to, data, None, NOTHING)
+    return move(wire, to, data, None, NOTHING)
 
 
-def receive(
-    wire: Wire, origin: int, out: HostArray, fold: Fold | None = None, ours: HostArray = NOTHING
+def receive(wire: Wire, origin: int, out: HostArray) -> Steps[None]:
+    return move(wire, None, NOTHING, origin, out)
+
+
+def combine(
+    wire: Wire,
+    to: int | None,
+    data: HostArray,
+    origin: int | None,
+    ours: HostArray,
+    out: HostArray,
+    fold: Fold,
+    ours_first: bool = True,
 ) -> Steps[None]:
-    return transfer(wire, None, NOTHING, origin, out, fold, ours)
+    """`out` gets `ours` folded with what arrives, straight from the link. It may be `data` itself."""
+    links, stamp = wire.links, wire.stamp
+    outgoing = None if to is None else links.get(to) or (yield from wire.opened(to))
+    incoming = None if origin is None else links.get(origin) or (yield from wire.opened(origin))
+    stuck = (outgoing, incoming)
+    dtype = data.dtype
+    step = CHUNK // dtype.itemsize
+    to_send, to_receive = data.size, out.size
+    sent = received = 0
+    while True:
+        state: object = stuck
+        if outgoing is not None and outgoing.put(
+            stamp, data if to_send <= step else data[sent : sent + step]
+        ):
+            sent += step
+            if sent >= to_send:
+                outgoing = None
+            else:
+                state = None
+        if incoming is not None:
+            theirs = incoming.take(stamp, dtype)
+            if theirs is not None and (outgoing is None or received < sent):  # never over unsent data
+                mine, piece = ours, out
+                if to_receive > step:
+                    mine, piece = ours[received : received + step], out[received : received + step]
+                if ours_first:
+                    fold(mine, theirs, piece)
+                else:
+                    fold(theirs, mine, piece)
+                incoming.release()
+                received += step
+                state = None
+                if received >= to_receive:
+                    incoming = None
+        if outgoing is None and incoming is None:
+            if to_send + to_receive > _WORTH_A_PAUSE // 4:
+                yield
+            return
+        yield state
+
+
+def contribute(wire: Wire, to: int, data: HostArray, fold: Fold) -> Steps[None]:
+    """Send to a peer that will `absorb`."""
+    return combine(wire, to, data, None, NOTHING, NOTHING, fold)
+
+
+def absorb(wire: Wire, origin: int, ours: HostArray, out: HostArray, fold: Fold) -> Steps[None]:
+    return combine(wire, None, ours, origin, ours, out, fold)

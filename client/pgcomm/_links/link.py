@@ -38,14 +38,21 @@ class Link(ABC):
     @abstractmethod
     def release(self) -> None: ...
 
-    def take_into(self, stamp: int, out: HostArray) -> bool:
-        """Copy the next message to `out`, which has its size, and release it."""
-        data = self.take(stamp, out.dtype)
+    # For bytes that need no arithmetic on arrival. A link may move more than CHUNK of those at a time.
+
+    def pour(self, stamp: int, data: HostArray) -> int | None:
+        """Send the first bytes of `data`, and return how many."""
+        piece = data if data.size <= CHUNK else data[:CHUNK]
+        return piece.size if self.put(stamp, piece) else None
+
+    def fill(self, stamp: int, out: HostArray) -> int | None:
+        """Receive what was poured into the first bytes of `out`, and return how many."""
+        data = self.take(stamp, BYTE)
         if data is None:
-            return False
-        out[...] = data
+            return None
+        out[: data.size] = data
         self.release()
-        return True
+        return data.size
 
     # On the background thread
 

@@ -23,8 +23,8 @@ SLOTS = 4
 _LINE = 16
 _RELEASED = 0  # how many of the other side's messages it is done with
 _NAPS = _LINE  # how often it has gone to sleep
-_SLOT_HEADS = 2 * _LINE  # for each slot: the message's number (from 1), stamp and size
-_HALF = _SLOT_HEADS + SLOTS * _LINE
+_HEADS = tuple((2 + slot) * _LINE for slot in range(SLOTS))  # the message's number (from 1), stamp and size
+_HALF = _HEADS[-1] + _LINE
 _HEADER = mmap.PAGESIZE
 _SIZE = _HEADER + 2 * SLOTS * CHUNK
 
@@ -93,7 +93,7 @@ class ShmLink(Link):
                 _fence()
         slot = sent % SLOTS
         self._outgoing[data.dtype][slot][: data.size] = data
-        ours, head = self._ours, _SLOT_HEADS + slot * _LINE
+        ours, head = self._ours, _HEADS[slot]
         ours[head + 1] = stamp
         ours[head + 2] = data.nbytes
         if _fence:
@@ -105,7 +105,7 @@ class ShmLink(Link):
 
     def peek(self) -> int | None:
         hung_up = self._hung_up  # first: what was sent before the hang-up must be seen
-        head = _SLOT_HEADS + self._received % SLOTS * _LINE
+        head = _HEADS[self._received % SLOTS]
         if self._theirs[head] <= self._received:
             if hung_up:
                 raise self._closed()
@@ -121,7 +121,7 @@ class ShmLink(Link):
         if found != stamp:
             raise Disagreement
         slot = self._received % SLOTS
-        return self._incoming[dtype][slot][: self._theirs[_SLOT_HEADS + slot * _LINE + 2] // dtype.itemsize]
+        return self._incoming[dtype][slot][: self._theirs[_HEADS[slot] + 2] // dtype.itemsize]
 
     def release(self) -> None:
         if _fence:

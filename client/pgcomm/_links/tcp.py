@@ -15,6 +15,7 @@ from pgcomm._links.link import BYTE, CHUNK, Link
 from pgcomm._steps import Disagreement, LinkFailure
 
 _HEAD = struct.Struct("<QQ")  # stamp, size
+_POURED = 2 * CHUNK
 _READ_AHEAD = 16 * 1024  # a small message comes in one call with its head; a large one is not copied twice
 
 
@@ -28,7 +29,7 @@ class TcpLink(Link):
         self._bytes = self._buffer.data
         self._start = self._end = 0  # what is in the buffer and not consumed
         self._head: tuple[int, int] | None = None
-        self._filled = 0  # of the array that `take_into` is filling
+        self._filled = 0  # of the array that `fill` is filling
         self._written = 0  # of the message that `put` is sending
         self._needs_input = self._needs_room = False
 
@@ -57,12 +58,10 @@ class TcpLink(Link):
                 return None
             self._head = _HEAD.unpack_from(self._bytes, self._start)
             self._start += _HEAD.size
-            if self._head[1] > CHUNK:
-                raise self._failure("a message is too large")
         return self._head[0]
 
     def take(self, stamp: int, dtype: np.dtype[Any]) -> HostArray | None:
-        size = self._size_of_next(stamp)
+        size = self._size_of_next(stamp, CHUNK)
         if size is None or not self._buffered(size, 0):
             return None
         return self._buffer[self._start : self._start + size].view(dtype)
@@ -72,23 +71,25 @@ class TcpLink(Link):
         self._start += self._head[1]
         self._head = None
 
-    def take_into(self, stamp: int, out: HostArray) -> bool:
-        size = self._size_of_next(stamp)
+    def pour(self, stamp: int, data: HostArray) -> int | None:
+        piece = data if data.size <= _POURED else data[:_POURED]
+        return piece.size if self.put(stamp, piece) else None
+
+    def fill(self, stamp: int, out: HostArray) -> int | None:
+        size = self._size_of_next(stamp, out.size)
         if size is None:
-            return False
-        if size != out.nbytes:
-            raise self._failure("a message has the wrong size")
-        raw = out.view(BYTE)
+            return None
         if ahead := min(self._end - self._start, size - self._filled):
-            raw[:ahead] = self._buffer[self._start : self._start + ahead]
+            out[:ahead] = self._buffer[self._start : self._start + ahead]
             self._start += ahead
             self._filled = ahead
         if self._filled < size:
-            self._filled += self._read(raw[self._filled :])
+            self._filled += self._read(out[self._filled : size])
         self._needs_input = self._filled < size
-        if not self._needs_input:
-            self._head, self._filled = None, 0
-        return not self._needs_input
+        if self._needs_input:
+            return None
+        self._head, self._filled = None, 0
+        return size
 
     def watch(self, loop: asyncio.AbstractEventLoop, wake: Callable[[], object]) -> None:
         if self._needs_input:
@@ -108,12 +109,14 @@ class TcpLink(Link):
                     break
         self._socket.close()
 
-    def _size_of_next(self, stamp: int) -> int | None:
+    def _size_of_next(self, stamp: int, most: int) -> int | None:
         if self.peek() is None:
             return None
         assert self._head is not None
         if self._head[0] != stamp:
             raise Disagreement
+        if self._head[1] > most:
+            raise self._failure("a message is too large")
         return self._head[1]
 
     def _buffered(self, size: int, extra: int) -> bool:
