@@ -17,6 +17,7 @@ from pgcomm._errors import Error, ExpelledError, GroupError, ServerError, restat
 from pgcomm._generation import VERDICT_PATIENCE, Generation
 from pgcomm._links.listener import transport_setting
 from pgcomm._membership import Membership, Terms
+from pgcomm._mesh import Mesh, mesh_over
 from pgcomm._settings import integer, seconds, text
 from pgcomm._steps import ELSEWHERE, Signal, Steps
 from pgcomm._store import Store
@@ -149,6 +150,10 @@ class Group(Channel):
             return steps([plain, integer(key, "key")]), None
 
         return self._plain("split", prepare, label, timeout)
+
+    def mesh(self, /, **sizes: int) -> Mesh[Work["Group"]]:
+        """Arrange the ranks along named dimensions, the last fastest. One size may be -1. Nothing is sent."""
+        return mesh_over(self, sizes)
 
     def commit(self, *, label: str | None = None, timeout: float | None = None) -> Work[None]:
         """Wait for this rank's earlier operations; then it returns on every survivor or raises on every one.

@@ -2,6 +2,7 @@ import weakref
 from collections.abc import Iterable
 
 from pgcomm import _channel, _group
+from pgcomm._mesh import Mesh, mesh_over
 from pgcomm.blocking._store import Store
 from pgcomm.blocking._wrap import Closing, opens, operation, waits
 
@@ -100,6 +101,10 @@ class Group(Channel, Closing[_group.Group]):
         """The subgroup of the ranks that pass the same `color`; see `pgcomm.Group.split`."""
         subgroup = self._inner.split(color, key, label=label, timeout=timeout).wait()
         return None if subgroup is None else self._wrapped(subgroup)
+
+    def mesh(self, /, **sizes: int) -> Mesh["Group"]:
+        """Arrange the ranks along named dimensions, the last fastest. One size may be -1. Nothing is sent."""
+        return mesh_over(self, sizes)
 
     def regroup(self, *, timeout: float | None = None) -> "Group":
         """The next generation; see `pgcomm.Group.regroup`."""
