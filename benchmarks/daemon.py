@@ -68,8 +68,9 @@ class Server:
 
 @contextlib.contextmanager
 def daemon(durable):
-    with tempfile.TemporaryDirectory(dir=".") as folder:
-        with Server(*PGSERVER, *(["--state", f"{folder}/state.db"] if durable else [])) as server:
+    with tempfile.TemporaryDirectory(dir=".") as folder:  # /tmp may be in memory
+        flags = ["--state", f"{folder}/state.db"] if durable else []
+        with Server(*PGSERVER, *flags) as server:
             yield server
 
 
@@ -228,7 +229,7 @@ class Writer(asyncio.Protocol):
             self.transport.write(data)
 
 
-async def write_rate(server, clients=100, seconds=2.0):
+async def write_rate(server, clients=100, seconds=0.8):
     loop, writers = asyncio.get_running_loop(), [Writer(f"key-{number}") for number in range(clients)]
     for writer in writers:
         await loop.create_connection(lambda writer=writer: writer, sock=server.connect())
@@ -243,11 +244,9 @@ async def write_rate(server, clients=100, seconds=2.0):
 
 def writes(options):
     with daemon(durable=False) as first, daemon(durable=True) as second:
-        rates = [(uvloop.run(write_rate(first)), uvloop.run(write_rate(second))) for _ in range(3)]
+        rates = [(uvloop.run(write_rate(first)), uvloop.run(write_rate(second))) for _ in range(7)]
     memory, durable = map(statistics.median, zip(*rates, strict=True))
-    print(
-        f"Writes a second from 100 clients: memory {memory:.0f}, SQLite {durable:.0f} ({durable / memory:.2f})"
-    )
+    print(f"Writes a second, 100 clients: memory {memory:.0f}, SQLite {durable:.0f} ({durable / memory:.2f})")
 
 
 def jobs(options, at_once=100):
