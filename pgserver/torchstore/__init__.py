@@ -1,0 +1,1 @@
+"""torch's TCPStore protocol, for clients that have nothing of pgcomm installed."""
