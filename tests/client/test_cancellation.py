@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import random
 import signal
+from typing import get_origin
 
 import numpy as np
 import pytest
@@ -181,6 +182,10 @@ async def test_a_cancelled_join_withdraws_its_arrival(url, job):
 @pytest.mark.parametrize("kind", [pgcomm.Group, pgcomm.Store])
 def test_each_method_says_what_cancelling_does(kind):
     methods = [getattr(kind, name) for name in dir(kind) if not name.startswith("_")]
-    starting = [each for each in methods if "Work" in str(getattr(each, "__annotations__", {}).get("return"))]
+    starting = [
+        each
+        for each in methods
+        if get_origin(getattr(each, "__annotations__", {}).get("return")) is pgcomm.Work
+    ]
     assert len(starting) > 10
     assert [each.__name__ for each in starting if "cancel" not in each.__doc__.lower()] == []

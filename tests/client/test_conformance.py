@@ -77,11 +77,13 @@ async def half_precision(g):
     assert np.isposinf(await g.all_reduce(large)).all()
 
     everything = np.arange(2**16, dtype=np.uint16)
-    operands = [np.random.default_rng(rank).permutation(everything).view(BFLOAT16) for rank in range(2)]
-    for op, oracle in [("sum", np.add), ("prod", np.multiply)]:
-        result = await g.all_reduce(operands[g.rank].copy(), op)
-        with np.errstate(all="ignore"):
-            np.testing.assert_array_equal(result.astype("f"), oracle(*operands).astype("f"))
+    modest = np.tile(everything[everything & 0x7FFF < 0x5B00], 8).view("e")  # no product of these overflows
+    for values in (everything.view(BFLOAT16), everything.view("e"), modest):
+        operands = [np.random.default_rng(rank).permutation(values) for rank in range(2)]
+        for op, oracle in [("sum", np.add), ("prod", np.multiply)]:
+            result = await g.all_reduce(operands[g.rank].copy(), op)
+            with np.errstate(all="ignore"):
+                np.testing.assert_array_equal(result.astype("f"), oracle(*operands).astype("f"))
 
 
 def test_half_precision_rounds_as_its_own_libraries_do(ranks):

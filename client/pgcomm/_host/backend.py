@@ -11,7 +11,8 @@ from pgcomm._call import Call
 from pgcomm._host import staging
 from pgcomm._host.algorithms import spans
 from pgcomm._host.collectives import Collectives
-from pgcomm._host.reductions import FLOAT32, Reduction, narrow, reduction_of, widen
+from pgcomm._host.halves import narrow, widen
+from pgcomm._host.reductions import FLOAT32, Reduction, reduction_of
 from pgcomm._links.link import BYTE, CHUNK
 from pgcomm._steps import Steps
 

@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from pgcomm._arrays import BFLOAT16, Element, HostArray, element_of
+from pgcomm._arrays import Element, HostArray, element_of
+from pgcomm._host.halves import fold_wide
 
 Fold = Callable[[HostArray, HostArray, HostArray], object]  # first, second, out
 
@@ -37,39 +38,9 @@ class Reduction:
 def reduction_of(element: Element, name: str) -> Reduction:
     dtype, fold = element.storage, _UFUNCS[name]
     adds = name in ("sum", "avg")
-    if element is BFLOAT16:
-        fold = functools.partial(_fold_bfloat16, fold)
+    if element.kind == "f" and dtype.itemsize == 2:
+        fold = functools.partial(fold_wide, fold)
     elif element.kind == "c" and adds:
         dtype = np.finfo(dtype).dtype
     exact = adds or element.kind in "biu" or (name == "prod" and element.kind == "f")
     return Reduction(dtype, fold, name == "avg", exact, name == "avg" and element.storage.itemsize == 2)
-
-
-def widen(data: HostArray) -> HostArray:
-    """float16, or bfloat16 held as uint16, as a new float32 array."""
-    if data.dtype.kind == "f":
-        return data.astype(np.float32)
-    bits = data.astype(np.uint32)
-    bits <<= 16
-    return bits.view(np.float32)
-
-
-def narrow(data: HostArray, out: HostArray) -> None:
-    """The reverse of `widen`, rounding to the nearest even. It uses up `data`."""
-    if out.dtype.kind == "f":
-        out[...] = data
-        return
-    # A NaN here has no low bits to carry upwards: it came from a bfloat16, or the processor made it.
-    bits = data.view(np.uint32)
-    bias = bits >> 16
-    bias &= 1
-    bias += 0x7FFF
-    bits += bias
-    bits >>= 16
-    out[...] = bits
-
-
-def _fold_bfloat16(fold: Fold, first: HostArray, second: HostArray, out: HostArray) -> None:
-    wide = widen(first)
-    fold(wide, widen(second), wide)
-    narrow(wide, out)
