@@ -21,6 +21,7 @@ from pgcomm._errors import (
     TransportError,
 )
 from pgcomm._group import Group, Member, join
+from pgcomm._launchers import local_rank
 from pgcomm._mesh import Mesh
 from pgcomm._store import Change, Store, connect
 from pgcomm._work import Work
@@ -57,6 +58,7 @@ __all__ = [
     "connect",
     "gradient_sync",
     "join",
+    "local_rank",
     "publish",
     "subscribe",
 ]
