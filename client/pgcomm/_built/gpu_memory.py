@@ -1,5 +1,8 @@
 """The GPU's side of `memory`. It is imported only once there is a GPU array."""
 
+import contextlib
+from collections.abc import Iterator
+from types import SimpleNamespace
 from typing import Any
 
 import cupy
@@ -7,6 +10,7 @@ import numpy as np
 
 from pgcomm._arrays import Shape
 from pgcomm._gpu import driver, kernels
+from pgcomm._gpu.streams import stream_handle
 
 
 def empty(shape: Shape, dtype: np.dtype[Any], gpu: int) -> Any:
@@ -15,15 +19,26 @@ def empty(shape: Shape, dtype: np.dtype[Any], gpu: int) -> Any:
 
 
 def copy(target: Any, source: Any, stream: Any) -> None:
-    with driver.on_device(target.device.id), stream:
+    with _queueing(target, stream) as queue:
         if isinstance(source, np.ndarray):
-            source = cupy.asarray(source)
+            source = cupy.asarray(source.ravel()).reshape(source.shape)  # a 0-d upload would compile a kernel
         if target.flags.c_contiguous and source.flags.c_contiguous:
-            target.data.copy_from_device_async(source.data, source.nbytes, stream)
+            target.data.copy_from_device_async(source.data, source.nbytes, queue)
         else:
             kernels.copy_strided(target, source)
 
 
 def clear(target: Any, stream: Any) -> None:
+    with _queueing(target, stream) as queue:
+        target.data.memset_async(0, target.nbytes, queue)
+
+
+@contextlib.contextmanager
+def _queueing(target: Any, stream: Any) -> Iterator[Any]:
+    """Make the target's device current, and `stream`, which may be torch's."""
     with driver.on_device(target.device.id):
-        target.data.memset_async(0, target.nbytes, stream)
+        if not type(stream).__module__.startswith("cupy"):
+            handle = stream_handle(stream)
+            stream = cupy.cuda.Stream.from_external(SimpleNamespace(__cuda_stream__=lambda: (0, handle)))
+        with stream:
+            yield stream
