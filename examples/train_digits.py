@@ -7,7 +7,6 @@ Each rank computes gradients on its share of every batch, and all apply the aver
 
 import argparse
 import asyncio
-import os
 import time
 from types import ModuleType
 
@@ -17,18 +16,16 @@ from digits import HELD_OUT, Digits, Model
 import pgcomm
 
 
-def array_library(device: str) -> ModuleType:
-    if device == "cpu":
-        return np
+async def use_own_gpu(g: pgcomm.Group) -> ModuleType:
+    """Give each rank of a host a GPU of its own, under any launcher, and return CuPy."""
     try:
         import cupy
 
         gpus = cupy.cuda.runtime.getDeviceCount()
     except (ImportError, RuntimeError) as error:
-        raise SystemExit(
-            f"--device cuda needs a GPU and CuPy (the extra cuda12 or cuda13): {error}"
-        ) from None
-    cupy.cuda.Device(int(os.environ.get("LOCAL_RANK", 0)) % gpus).use()
+        raise SystemExit(f"--device cuda needs a GPU and CuPy (extra cuda12 or cuda13): {error}") from None
+    hosts = [member.host for member in await g.members()]
+    cupy.cuda.Device(hosts[: g.rank].count(hosts[g.rank]) % gpus).use()
     return cupy
 
 
@@ -39,10 +36,9 @@ async def accuracy(g: pgcomm.Group, model: Model, data: Digits) -> float:
 
 
 async def train(args: argparse.Namespace) -> None:
-    xp = array_library(args.device)
-    data = Digits(xp)
-
     async with pgcomm.join() as g:
+        xp = await use_own_gpu(g) if args.device == "cuda" else np
+        data = Digits(xp)
         model = Model(seed=g.rank, xp=xp)
         await pgcomm.broadcast_state(g, model.weights, root=0)
         sync = await pgcomm.gradient_sync(g, model.weights)

@@ -20,7 +20,16 @@ from pgproto.text import name_ranks, printable
 
 _STOPPING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 _OTHER_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2)
-_DAEMON_COMMAND = (sys.executable, "-P", "-m", "pgserver", "--listen", "127.0.0.1:0")
+_DAEMON_COMMAND = (
+    sys.executable,
+    "-P",
+    "-m",
+    "pgserver",
+    "--listen",
+    "127.0.0.1:0",
+    "--log-level",
+    "warning",
+)
 _DAEMON_GREETING = b"pgserver listening on "
 _DAEMON_START_TIMEOUT = 60.0
 _KILL_TIMEOUT = 10.0
@@ -124,12 +133,10 @@ class _Supervisor:
             if greeting and not listening.done():
                 listening.set_result(rest.split()[0])
 
-        async def ignore(data: bytes) -> None:
-            """The end of its log is shown if it dies."""
-
         # Settings meant for the site's daemon, such as its state file, are not for this one.
         environment = {name: value for name, value in os.environ.items() if not name.startswith("PGSERVER_")}
-        daemon = Process("the daemon", _DAEMON_COMMAND, environment, stdout=read_address, stderr=ignore)
+        warnings = functools.partial(self._console.write, Source(STDERR, b"[daemon] "))
+        daemon = Process("the daemon", _DAEMON_COMMAND, environment, stdout=read_address, stderr=warnings)
         self._daemon = daemon
         await any_of(listening, daemon.exited, timeout=_DAEMON_START_TIMEOUT)
         if daemon.exited.done():

@@ -11,7 +11,6 @@ import numpy as np
 from pgcomm import Group
 from pgcomm._cli._workloads import ROOT, Workload
 
-_BATCH_SECONDS = 0.01
 _FEWEST_ROUNDS = 5
 
 
@@ -71,11 +70,13 @@ def _bind(g: Group, w: Workload) -> Callable[[], Awaitable[object]]:
     return calls[w.op]
 
 
-async def measure(g: Group, w: Workload, contenders: Sequence[Contender], seconds: float) -> dict[str, float]:
+async def measure(
+    g: Group, w: Workload, contenders: Sequence[Contender], seconds: float, batch_seconds: float = 0.01
+) -> dict[str, float]:
     """Each contender's median seconds for one call, the same on all ranks. Every batch's result is checked.
 
-    The contenders take turns, for about `seconds` in all. A turn is a batch of calls, timed on the rank that
-    takes longest.
+    The contenders take turns, for about `seconds` in all. A turn is a batch of calls that lasts up to
+    about `batch_seconds`, timed on the rank that takes longest.
     """
 
     async def largest(value: float) -> float:
@@ -95,7 +96,7 @@ async def measure(g: Group, w: Workload, contenders: Sequence[Contender], second
         return await largest(elapsed) / calls
 
     def fitting(seconds_per_call: float) -> int:
-        return max(1, min(w.most_calls(), int(_BATCH_SECONDS / seconds_per_call)))
+        return max(1, min(w.most_calls(), int(batch_seconds / seconds_per_call)))
 
     calls = {}
     for contender in contenders:

@@ -99,7 +99,8 @@ async def _be_one_rank(args: argparse.Namespace) -> None:
         # A scheduler may show each rank only its own GPU.
         cupy.cuda.Device(_launchers.local_rank() % cupy.cuda.runtime.getDeviceCount()).use()
 
-    async with pgcomm.join(args.url, job=args.job) as g:
+    # A name of its own, in case PGCOMM_JOB is also that of a running job.
+    async with pgcomm.join(args.url, job=args.job, name="bench") as g:
         hosts = len({member.host for member in await g.members()})
         prints_table = g.rank == 0 and not args.json
         if prints_table:

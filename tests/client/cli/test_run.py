@@ -39,7 +39,8 @@ def setups(result):
 
 def test_each_rank_gets_its_variables_and_the_programs_arguments(tmp_path):
     arguments = ["-n", "9", "--no", "--", "-m", "two words", "--version"]
-    ranks = setups(run(*RUN, "-n", 3, write_script(tmp_path, SHOW_SETUP), *arguments))
+    site = {"PGSERVER_TOKEN_FILE": "/not/for/the/private/daemon"}
+    ranks = setups(run(*RUN, "-n", 3, write_script(tmp_path, SHOW_SETUP), *arguments, env=site))
     assert [(r["RANK"], r["LOCAL_RANK"]) for r in ranks] == [("0", "0"), ("1", "1"), ("2", "2")]
     for setup in ranks:
         assert setup["argv"] == arguments
