@@ -16,7 +16,7 @@ from digits import HELD_OUT, Digits, Model
 import pgcomm
 
 
-async def use_own_gpu(g: pgcomm.Group) -> ModuleType:
+def use_own_gpu() -> ModuleType:
     """Give each rank of a host a GPU of its own, under any launcher, and return CuPy."""
     try:
         import cupy
@@ -24,8 +24,7 @@ async def use_own_gpu(g: pgcomm.Group) -> ModuleType:
         gpus = cupy.cuda.runtime.getDeviceCount()
     except (ImportError, RuntimeError) as error:
         raise SystemExit(f"--device cuda needs a GPU and CuPy (extra cuda12 or cuda13): {error}") from None
-    hosts = [member.host for member in await g.members()]
-    cupy.cuda.Device(hosts[: g.rank].count(hosts[g.rank]) % gpus).use()
+    cupy.cuda.Device(pgcomm.local_rank() % gpus).use()
     return cupy
 
 
@@ -37,7 +36,7 @@ async def accuracy(g: pgcomm.Group, model: Model, data: Digits) -> float:
 
 async def train(args: argparse.Namespace) -> None:
     async with pgcomm.join() as g:
-        xp = await use_own_gpu(g) if args.device == "cuda" else np
+        xp = use_own_gpu() if args.device == "cuda" else np
         data = Digits(xp)
         model = Model(seed=g.rank, xp=xp)
         await pgcomm.broadcast_state(g, model.weights, root=0)
