@@ -20,10 +20,15 @@ bench: .venv/.installed
 	.venv/bin/python benchmarks/collectives.py
 
 # Only root on Debian or Ubuntu gets them installed. Elsewhere the tests that lack one are skipped.
-system-packages:
+system-packages: .venv/.installed
 	@if [ "$$(id -u)" = 0 ] && command -v apt-get >/dev/null && ! dpkg -s $(SYSTEM_PACKAGES) >/dev/null 2>&1; then \
 		apt-get update -qq && \
 		DEBIAN_FRONTEND=noninteractive apt-get install -qq -y --no-install-recommends $(SYSTEM_PACKAGES); \
+	fi
+	@# Unpacked and not installed, because installing it would start a service.
+	@if command -v apt-get >/dev/null && ! command -v etcd >/dev/null && [ ! -x .venv/etcd/usr/bin/etcd ]; then \
+		[ "$$(id -u)" != 0 ] || apt-get update -qq; \
+		cd .venv && apt-get download -qq etcd-server && dpkg -x etcd-server_*.deb etcd && rm etcd-server_*.deb; \
 	fi
 
 clean:

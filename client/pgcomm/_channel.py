@@ -15,7 +15,7 @@ from pgcomm._errors import Error
 from pgcomm._generation import Generation
 from pgcomm._host.backend import HostBackend
 from pgcomm._host.collectives import Collectives
-from pgcomm._host.mailbox import Mailbox, Part
+from pgcomm._host.mailbox import Awaited, Mailbox, Part
 from pgcomm._host.reductions import Reduction, reduction_of
 from pgcomm._host.topology import Topology
 from pgcomm._log import log
@@ -205,7 +205,10 @@ class Channel:
     def all_gather_object(
         self, obj: Any, *, label: str | None = None, timeout: float | None = None
     ) -> Work[list[Any]]:
-        """A list of every rank's `obj`: plain data, copied at the call. Cancelling ends the generation."""
+        """A list of every rank's `obj`: plain data, encoded at the call in one go, so keep it small.
+
+        Cancelling ends the generation.
+        """
 
         def prepare() -> tuple[Steps[list[Any]], None]:
             return self._host.all_gather_object(_objects.encode(obj)), None
@@ -215,7 +218,10 @@ class Channel:
     def broadcast_object(
         self, obj: Any = None, root: int = 0, *, label: str | None = None, timeout: float | None = None
     ) -> Work[Any]:
-        """A copy of the root's `obj`, which is plain data. Cancelling ends the generation."""
+        """A copy of the root's `obj`: plain data, encoded at the call in one go, so keep it small.
+
+        Cancelling ends the generation.
+        """
 
         def prepare() -> tuple[Steps[Any], int]:
             origin = _arguments.rank_in(self._place, root, "root")
@@ -356,8 +362,14 @@ class Channel:
         if all(array.device == "cpu" for array, _ in both):
             sends, receives = [part(*each) for each in outgoing], [part(*each) for each in incoming]
             operation = Operation(
-                self._lane, signature, self._mailbox.exchange(sends, receives, site), site, patience, result
+                self._lane,
+                signature,
+                self._mailbox.exchange(sends, receives, site, True),
+                site,
+                patience,
+                result,
             )
+            operation.peers = Awaited(sends + receives, self._lane.wire.ranks)
             if not sends:
                 operation.withdraw = lambda: self._mailbox.withdraw(receives)
         else:
@@ -365,7 +377,7 @@ class Channel:
             operation = gpu.operation(self._lane, signature, site, patience, stream)
             operation.result = result
             gpu.messages(operation, outgoing, incoming, self._mailbox, part)
-        operation.peers = [self._lane.wire.ranks[peer] for _, peer in both]
+            operation.peers = [self._lane.wire.ranks[peer] for _, peer in both]
         return self._submit(operation)
 
     def _recv_from_any(self, y: Any, tag: int, timeout: float) -> Work[int]:

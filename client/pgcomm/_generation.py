@@ -99,7 +99,9 @@ class Generation:
 
     def report(self, lanes: Sequence[Lane] | None = None) -> m.Report:
         now = monotonic()
-        waiting = [operation.step() for operation in self.engine.started()[:LONGEST_HISTORY]]
+        started = self.engine.started()
+        left_out = set([operation for operation in started if operation.seq is None][LONGEST_HISTORY:])
+        waiting = [operation.step() for operation in started if operation not in left_out]
         chosen = list(self._lanes.values()) if lanes is None else lanes
         # Each lane's last step comes first in importance: it shows how far this rank has got.
         pasts = [lane.past_steps(now) for lane in chosen]
@@ -117,16 +119,14 @@ class Generation:
         queue = operation.lane.queue
         stuck = queue[0] if operation.seq is not None and operation.stuck is None and queue else operation
         fault = m.Fault(self.formed.generation, Cause.TIMEOUT.value, step=stuck.step())
-        assert fault.step is not None
         if isinstance(cause, LinkFailure):
             fault.cause, fault.peer, fault.text = Cause.TRANSPORT.value, cause.peer, cause.text
         elif isinstance(cause, Disagreement):
             fault.cause, fault.peer = Cause.MISMATCH.value, cause.peer
             if cause.ours is not None:
-                fields, site = cause.theirs
-                fault.step.signature = {"operation": "recv", **cause.ours}
-                fault.peer_step = m.Step(
-                    operation.lane.name, None, {"operation": "send", **fields}, site, 0.0
+                fault.step, fault.peer_step = (
+                    m.Step(operation.lane.name, None, {"operation": kind, **fields}, site, 0.0)
+                    for kind, (fields, site) in (("recv", cause.ours), ("send", cause.theirs))
                 )
         self.session.background.call(self._report_fault, fault, operation.deadline)
 
@@ -161,17 +161,28 @@ class Generation:
             hook()
         self.engine.when_quiet(self._release)
 
+    def blame_self(self, error: BaseException) -> None:
+        """End it, because `error` is leaving an `async with`."""
+        if self.engine.failure is None:
+            self.engine.fail(self.gave_up(None, _deed(error)))
+
     def retire(self, lanes: Sequence[Lane], wires: Sequence[Wire], then: Callable[[], object]) -> None:
         """Free what a subgroup held. It has no pending operations."""
 
         def retire() -> None:
+            report = self.report([])
+            report.closed = [lane.name for lane in lanes]  # for a peer that waits in one's barrier
+            self.session.notify(report)
             self.switchboard.retire({wire.id for wire in wires})
             then()
 
         for lane in lanes:
             self._lanes.pop(lane.name, None)
             self._closed_lanes.append(lane.name)
-        self.engine.when_quiet(retire)
+        if self.released.is_set():  # then the thread that would do it may have ended
+            then()
+        else:
+            self.engine.when_quiet(retire)
 
     def _release(self) -> None:
         self.switchboard.close()
@@ -259,3 +270,15 @@ class Generation:
 
 def _last_collective(steps: list[m.Step]) -> list[m.Step]:
     return [step for step in steps if step.seq is not None][-1:]
+
+
+def _deed(error: BaseException) -> str:
+    if isinstance(error, asyncio.CancelledError):
+        return "was cancelled"
+    while isinstance(error, BaseExceptionGroup):  # a task group's wrapper says nothing
+        error = error.exceptions[0]
+    try:
+        text = str(error)
+    except Exception:
+        text = ""
+    return f"raised {type(error).__name__}{': ' if text else ''}{text}"

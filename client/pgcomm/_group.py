@@ -158,12 +158,18 @@ class Group(Channel):
     def commit(self, *, label: str | None = None, timeout: float | None = None) -> Work[None]:
         """Wait for this rank's earlier operations; then it returns on every survivor or raises on every one.
 
-        All ranks of the joined group call it. After a `ServerError` or a cancel the outcome is unknown,
-        and this membership is over: join afresh.
+        All ranks of the joined group call it. A `recv` on a channel is not waited for, so that one can
+        listen across commits. After a `ServerError` or a cancel the outcome is unknown, and
+        this membership is over: join afresh.
         """
         self._require_joined("commit")
         generation, membership = self._generation, self._membership
-        earlier = [each for each in self._engine.pending() if each.signature.fields["operation"] != "recv"]
+        side_lanes = {channel._lane for channel in self._family() if not isinstance(channel, Group)}
+        earlier = [
+            each
+            for each in self._engine.pending()
+            if each.signature.fields["operation"] != "recv" or each.lane not in side_lanes
+        ]
 
         def lose(error: Error) -> None:
             generation.session.background.call(membership.lose, error)
@@ -240,28 +246,37 @@ class Group(Channel):
         if isinstance(error, GeneratorExit) or (isinstance(error, SystemExit) and not error.code):
             error = None
         family = self._family()
-        for channel in family:
-            channel._closed = True
-        return Task(self._leave(error) if self._parent is None else self._free(family, error))
+        stores = [channel._store for channel in family if isinstance(channel, Group)]
+        closing: list[Channel | Store] = [*family, *stores]
+        for each in closing:
+            each._closed = True
 
-    async def _leave(self, error: BaseException | None) -> None:
-        try:
-            await self._store._shut(patiently=error is None)
-        finally:
-            await self._membership.leave(error)
+        async def close() -> None:
+            cause = error
+            try:
+                for store in stores:
+                    await store._shut(patiently=cause is None)
+            except asyncio.CancelledError as cancelled:
+                cause = cause or cancelled
+                raise
+            finally:
+                await (self._membership.leave(cause) if self._parent is None else self._free(family, cause))
+
+        return Task(close())
 
     async def _free(self, family: list[Channel], error: BaseException | None) -> None:
         lanes = [channel._lane for channel in family]
         operations = [operation for operation in self._engine.pending() if operation.lane in lanes]
+        if error is not None:
+            self._generation.blame_self(error)
         try:
-            for operation in operations if error is None else ():
-                await until_done(operation)
-        finally:
             for operation in operations:
-                operation.cancel()
-        for operation in operations:
-            await until_done(operation)
-        await self._store._shut(patiently=error is None)
+                await until_done(operation)
+        except asyncio.CancelledError as cancelled:
+            self._generation.blame_self(cancelled)
+            for operation in operations:
+                await until_done(operation)
+            raise
         assert self._parent is not None
         self._parent._forget(self)
         freed = asyncio.Event()

@@ -115,10 +115,10 @@ class Membership:
                 for operation in engine.pending():
                     await until_done(operation)
                 generation.left_in_order = engine.failure is None
-            elif engine.failure is None:
-                engine.fail(generation.gave_up(None, _deed(error)))
-        except asyncio.CancelledError:
-            engine.fail(generation.gave_up(None, "was cancelled while it closed the group"))
+            else:
+                generation.blame_self(error)
+        except asyncio.CancelledError as cancelled:
+            generation.blame_self(cancelled)
             raise
         finally:
             await asyncio.shield(self._begin_to_leave())
@@ -240,15 +240,3 @@ class Membership:
                 self.session.notify(m.Gone(endpoint.listener))
         finally:
             del self._probes[endpoint.listener]
-
-
-def _deed(error: BaseException) -> str:
-    if isinstance(error, asyncio.CancelledError):
-        return "was cancelled"
-    while isinstance(error, BaseExceptionGroup):  # a task group's wrapper says nothing
-        error = error.exceptions[0]
-    try:
-        text = str(error)
-    except Exception:
-        text = ""
-    return f"raised {type(error).__name__}{': ' if text else ''}{text}"

@@ -4,11 +4,12 @@ A body is a generator that never blocks. It yields:
 - None, when it got on and has more to do;
 - a tuple of the links that it is stuck on; the same tuple object again means that nothing moved;
 - `ELSEWHERE`, when it waits for something that will call the engine's `wake`;
+- a `Nap`, when another body will get on for it;
 - a `Signal`.
 """
 
 import enum
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -26,13 +27,18 @@ class Signal(enum.Enum):
     SHIELD = enum.auto()
 
 
+class Nap:
+    """The body that yields it is not stepped until another calls `end`."""
+
+    __slots__ = ("end",)
+    end: Callable[[], None]
+
+
 class Disagreement(Exception):
     """A peer is in another operation, or has other arguments."""
 
-    def __init__(
-        self, peer: int | None = None, ours: dict[str, str] | None = None, theirs: Any = None
-    ) -> None:
-        """For a message: the sender, the receiver's signature, and the sender's `(signature, site)`."""
+    def __init__(self, peer: int | None = None, ours: Any = None, theirs: Any = None) -> None:
+        """For a message: the sender, and each end's signature and call site."""
         self.peer, self.ours, self.theirs = peer, ours, theirs
 
 
@@ -44,7 +50,7 @@ class LinkFailure(Exception):
 
 
 def together(bodies: list[Steps[None]]) -> Steps[None]:
-    """Steps several bodies as one, first in the order given. They may not yield a `Signal`."""
+    """Steps several bodies as one, first in the order given. They may not yield a `Nap` or a `Signal`."""
     states: dict[Steps[None], Any] = dict.fromkeys(bodies)
     stuck: tuple[Any, ...] = ELSEWHERE
     while states:

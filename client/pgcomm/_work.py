@@ -24,7 +24,8 @@ class _Turn(threading.local):
 
     def take(self) -> None:
         self.ends, self.taken = monotonic() + TURN, True
-        asyncio.get_running_loop().call_soon(setattr, self, "taken", False)
+        if loop := asyncio._get_running_loop():  # a forked child that unwinds its parent's stack has none
+            loop.call_soon(setattr, self, "taken", False)
 
 
 _turn = _Turn()

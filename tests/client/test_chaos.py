@@ -16,7 +16,7 @@ import pgcomm
 from tests.support.conformance import conform
 from tests.support.daemon import Daemon
 from tests.support.network import Network, needs_namespaces
-from tests.support.ranks import hear, say
+from tests.support.ranks import hear, say, told
 
 FAULTS = int(os.environ.get("CHAOS_FAULTS", "12"))
 SEED = int(os.environ.get("CHAOS_SEED", "0"))
@@ -49,9 +49,12 @@ async def work_until_it_ends(g, seed):
         for step in itertools.count():
             await conform(g, [hash((seed, g.generation, step)) % 2**30], largest=2**19)
             if step % 3 == 0:
+                asked = told()
                 await g.commit()
                 commits += 1
                 assert g.commits == commits
+                if asked:
+                    say(hear())
             if step == 0:
                 say((g.generation, g.rank))
     except pgcomm.GroupError as error:
@@ -81,6 +84,7 @@ class Job:
     def verdict(self, without=()):
         """The one error that all the other processes raise. They agree on the commits too."""
         errors = [process.hear() for slot, process in enumerate(self.processes) if slot not in without]
+        assert all(isinstance(error, pgcomm.GroupError) for error in errors), errors
         assert len({(type(error), tuple(error.ranks), error.commits) for error in errors}) == 1, errors
         return errors[0]
 
@@ -133,10 +137,13 @@ class Job:
         assert {PLACEMENT[self.ranks.index(end)] for end in error.ends} == set(pair)
 
     def inject(self, kind):
-        if kind == "daemon reset":  # harmless: any error would be heard with the next fault's
+        if kind == "daemon reset":
             host = self.chance.choice(PLACEMENT)
             self.network.block(host, [0], "reject with tcp reset")
             self.network.heal(host)
+            for process in self.processes:
+                process.tell("committed")
+            assert [process.hear() for process in self.processes] == ["committed"] * len(PLACEMENT)
             return
         {
             "kill": self.kill,

@@ -1,6 +1,7 @@
 """A rank dies, freezes, raises, leaves or never comes: every other rank names it."""
 
 import asyncio
+import contextlib
 import os
 import signal
 import socket
@@ -273,3 +274,37 @@ def test_a_script_that_never_closes_still_tells_its_peers(url, job, ending, text
         g.barrier()
         with pytest.raises(pgcomm.PeerError, match=text):
             g.barrier()
+
+
+async def wait_among_receives(g, operation):
+    await g.barrier()
+    if g.rank == 2:
+        await g.store.get("never")
+    for tag in range(1, 100):
+        g.recv(np.empty(1), (g.rank + 1) % g.size, tag)
+    ring = {
+        "send": [(np.ones(2**14), (g.rank + 1) % g.size)],
+        "recv": [(np.ones(2**14), (g.rank - 1) % g.size)],
+    }
+    await (g.exchange(**ring, timeout=2) if operation == "ring" else g.all_reduce(np.ones(1), timeout=2))
+    await g.store.get("never")
+
+
+@pytest.mark.parametrize("operation", ["ring", "all_reduce"])
+def test_a_timeout_blames_only_the_rank_that_is_missing(ranks, operation):
+    for error in ranks(4).errors(wait_among_receives, operation):
+        assert (type(error), error.ranks) == (pgcomm.GroupTimeout, [2])
+
+
+async def raise_in_a_subgroup(g):
+    with contextlib.suppress(KeyError):
+        async with await g.subgroup([0, 1]) as sub:
+            if g.rank == 0:
+                raise KeyError("shard")
+            await sub.barrier()
+    await g.barrier()
+
+
+def test_an_exception_that_leaves_a_subgroup_ends_the_generation(ranks):
+    for error in ranks(2).errors(raise_in_a_subgroup, timeout=600):
+        assert error.ranks == [0] and "raised KeyError" in str(error)

@@ -259,3 +259,41 @@ def test_the_blocking_interface_lacks_nothing(name):
         return {attribute for attribute in dir(kind) if not attribute.startswith("_")}
 
     assert public(getattr(pgcomm.blocking, name)) == public(getattr(pgcomm, name))
+
+
+async def many_receives(g, count):
+    if g.rank == 0:
+        await g.barrier()
+        for number in [*range(0, count, 2), *range(count - 1, 0, -2)]:
+            await g.send(np.array(number), 1, tag=number)
+        return await g.barrier()
+    receives = [g.recv(np.array(-1), 0, tag=number) for number in range(-1, count + 1)]
+    receives.pop(0).cancel()
+    await g.barrier()
+    receives.pop().cancel()
+    received = [int(await receive) for receive in receives]
+    await g.barrier()
+    return received
+
+
+@pytest.mark.parametrize("env", [{}, {"PGCOMM_TRANSPORT": "tcp"}], ids=["shm", "tcp"])
+def test_thousands_of_receives_can_wait_at_once(ranks, env):
+    assert ranks(2, env=env).run(many_receives, 10_000)[1] == list(range(10_000))
+
+
+async def test_closing_in_any_order_ends_everything(url, job):
+    g = await pgcomm.join(url, job=job, rank=0, size=1)
+    sub = await g.subgroup([0])
+    watching = asyncio.ensure_future(anext(sub.store.watch(), "ended"))
+    await sub.barrier()
+    await g.close()
+    await sub.close()
+    assert await watching == "ended"
+
+
+async def test_cancelling_close_cancels_the_pending_work(url, job):
+    g = await pgcomm.join(url, job=job, rank=0, size=1)
+    works = [g.store.get("never"), g.recv(np.empty(1), 0)]
+    with pytest.raises(TimeoutError):
+        await asyncio.wait_for(g.close(), 0.1)
+    assert all(work.done() for work in works)

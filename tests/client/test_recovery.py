@@ -148,6 +148,19 @@ def test_a_member_that_does_not_regroup_is_expelled(url, job, ranks):
     assert type(error) is pgcomm.ExpelledError and "did not regroup within 3 s" in str(error)
 
 
+async def commit_a_message(g):
+    x = np.full(2**22, float(g.rank))
+    listening = g.channel("control").recv(np.empty(1), g.rank)
+    moving = g.send(x, 0) if g.rank else g.recv(x, 1)
+    await g.commit()
+    assert moving.done() and listening.cancel()
+    return x[-1]
+
+
+def test_a_commit_waits_for_receives_except_on_channels(ranks):
+    assert ranks(2).run(commit_a_message) == [1, 1]
+
+
 async def cancel_a_commit(g):
     if g.rank == 1:
         await g.store.get("never")

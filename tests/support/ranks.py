@@ -32,6 +32,11 @@ def hear():
     return _pipe.recv()
 
 
+def told():
+    """In a process: whether `hear` would return at once."""
+    return _pipe.poll()
+
+
 class Process:
     def __init__(self, env=None, namespace=None, loop="asyncio"):
         self._pipe, theirs = _context.Pipe()
@@ -151,11 +156,11 @@ def _serve(pipe, env, namespace, loop):
                     value = (uvloop.run if loop == "uvloop" else asyncio.run)(value)
                 pipe.send(("returned", value))
             except BaseException as error:
-                told = (
+                sent = (
                     error
                     if isinstance(error, Exception | KeyboardInterrupt | asyncio.CancelledError)
                     else None
                 )
-                told = told or AssertionError(str(error))  # pytest's own outcomes do not pickle
-                told.add_note(f"In process {os.getpid()}:\n{traceback.format_exc()}")
-                pipe.send(("raised", told))
+                sent = sent or AssertionError(str(error))  # pytest's own outcomes do not pickle
+                sent.add_note(f"In process {os.getpid()}:\n{traceback.format_exc()}")
+                pipe.send(("raised", sent))

@@ -9,6 +9,7 @@ what cannot be done at once goes into the inbox.
 import asyncio
 import contextvars
 import ctypes
+import functools
 import math
 import operator
 from collections import deque
@@ -23,7 +24,7 @@ from pgcomm._background import Background
 from pgcomm._engine.operation import Operation
 from pgcomm._errors import Error, restate
 from pgcomm._links.link import Link
-from pgcomm._steps import Disagreement, LinkFailure, Signal
+from pgcomm._steps import ELSEWHERE, Disagreement, LinkFailure, Nap, Signal
 from pgcomm._work import TURN, Unseen, Work
 
 # How often a driver polls with nothing moving before it sleeps. Polls are counted, not timed: with more
@@ -140,6 +141,7 @@ class Engine:
         self.failed = True
         self.unseen = Unseen(self.failure)
         self.unseen.error = None
+        self._context = contextvars.Context()  # another thread may have been inside the old one
         for state in (self._driver, self._inbox, self._pending, self._running):
             state.clear()
 
@@ -251,13 +253,21 @@ class Engine:
             return True
         if state is operation.stuck:
             return state is None
-        if state is Signal.SHIELD:
+        if type(state) is Nap:
+            self._running.remove(operation)
+            operation.stuck = ELSEWHERE
+            state.end = functools.partial(self._resume, operation)
+        elif state is Signal.SHIELD:
             operation.shielded = True
         elif state is Signal.DETACH:
             self._leave_lane(operation)
         else:
             operation.stuck = state
         return True
+
+    def _resume(self, operation: AnyOperation) -> None:
+        if not operation._done:
+            self._running.append(operation)
 
     def _leave_lane(self, operation: AnyOperation) -> None:
         queue = operation.lane.queue
@@ -298,7 +308,7 @@ class Engine:
         self._supervisor.trouble(operation, cause)
         operation.deadline = math.inf
         if not operation.shielded and operation in self._running:
-            operation.stuck = ()
+            operation.stuck = ELSEWHERE
             self._running.remove(operation)
 
     def _cancel(self, request: tuple[AnyOperation, str]) -> None:

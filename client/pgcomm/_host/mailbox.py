@@ -7,6 +7,7 @@ The receiver says nothing until it has a match, so a receive that has none can b
 import functools
 import struct
 from collections import deque
+from collections.abc import Iterator, Sequence
 from typing import TypeVar
 
 import msgpack
@@ -17,7 +18,7 @@ from pgcomm._host import staging
 from pgcomm._links.link import BYTE, Link
 from pgcomm._links.wire import Wire
 from pgcomm._signature import Signature, Site, describe_site
-from pgcomm._steps import ELSEWHERE, Disagreement, LinkFailure, Steps
+from pgcomm._steps import ELSEWHERE, Disagreement, LinkFailure, Nap, Steps
 
 T = TypeVar("T")
 
@@ -32,7 +33,9 @@ _OFFER_HEAD = struct.Struct(
 class Part:
     """One send or one receive. The two that match must have the same `signature`."""
 
-    __slots__ = ("array", "done", "flat", "matched", "moved", "offer", "peer", "signature", "tag")
+    __slots__ = ("array", "done", "flat", "matched", "moved", "offer", "peer", "signature", "site", "tag")
+
+    site: Site
 
     def __init__(self, array: Array, peer: int, tag: int, signature: Signature) -> None:
         self.array = array
@@ -45,13 +48,31 @@ class Part:
         self.offer: bytes | None = None  # the offer that it matched, if the data came in it
 
 
+class Awaited:
+    """The peers, as ranks of the joined group, that some parts still wait for."""
+
+    __slots__ = ("_parts", "_ranks")
+
+    def __init__(self, parts: list[Part], ranks: Sequence[int]) -> None:
+        self._parts, self._ranks = parts, ranks
+
+    def __iter__(self) -> Iterator[int]:
+        return (self._ranks[part.peer] for part in self._parts if not part.done)
+
+
 class Mailbox:
     def __init__(self, wire: Wire) -> None:
         self.wire = wire
         self._peers = _Conversations(wire)
 
-    def exchange(self, sends: list[Part], receives: list[Part], site: Site) -> Steps[None]:
-        """Its first step fixes the order of its parts among all others."""
+    def exchange(
+        self, sends: list[Part], receives: list[Part], site: Site, may_nap: bool = False
+    ) -> Steps[None]:
+        """Its first step fixes the order of its parts among all others.
+
+        With `may_nap`, a single part leaves the polling to one that is at it already, so that a thousand
+        waiting receives cost no more than one.
+        """
         staged = []
         for part in sends:
             self._peers[part.peer].offer(part, site)
@@ -59,11 +80,22 @@ class Mailbox:
             if part.flat is None:
                 part.flat = staging.blank(part.array, BYTE)
                 staged.append(part)
+            part.site = site
             self._peers[part.peer].expect(part)
         for part in sends:
             if part.flat is None:
                 part.flat = yield from staging.pack(part.array, BYTE)
-        unfinished = {part: self._peers[part.peer] for part in sends + receives}
+        parts = sends + receives
+        if may_nap and len(parts) == 1:
+            yield from self._peers[parts[0].peer].attend(parts[0])
+        else:
+            yield from self._attend_all(parts)
+        for part in staged:
+            assert part.flat is not None
+            yield from staging.unpack(part.flat, part.array)
+
+    def _attend_all(self, parts: list[Part]) -> Steps[None]:
+        unfinished = {part: self._peers[part.peer] for part in parts}
         stuck: tuple[Link | None, ...] = ELSEWHERE
         while True:
             moved = False
@@ -74,14 +106,11 @@ class Mailbox:
                     del unfinished[part]
                     stuck = ELSEWHERE
             if not unfinished:
-                break
+                return
             if not moved and (not stuck or None in stuck):
                 links = tuple([conversation.link for conversation in unfinished.values()])
                 stuck = links if any(links) and links != stuck else stuck
             yield None if moved else stuck
-        for part in staged:
-            assert part.flat is not None
-            yield from staging.unpack(part.flat, part.array)
 
     def first_sender(self, tag: int) -> Steps[int]:
         """Wait for a message with `tag` that no receive expects, and return its sender."""
@@ -135,6 +164,8 @@ class _Conversation:
         self._expected: dict[int, deque[Part]] = {}
         self._unexpected: dict[int, deque[bytes]] = {}
         self._last_match: bytes | None = None
+        self._attendant: Part | None = None
+        self._napping: dict[Part, Nap] = {}
 
     def offer(self, part: Part, site: Site) -> None:
         description = _description(part.signature, site)
@@ -173,6 +204,31 @@ class _Conversation:
             if not self._expected[part.tag]:
                 del self._expected[part.tag]
 
+    def attend(self, part: Part) -> Steps[None]:
+        """Until `part` is done, either poll for all the waiting parts or nap while another does."""
+        stuck: tuple[Link, ...] = ELSEWHERE
+        try:
+            while not part.done:
+                if self.pump(part):
+                    if not part.done:
+                        yield
+                    continue
+                self._attendant = self._attendant or part
+                if self._attendant is not part:
+                    yield self._napping.setdefault(part, Nap())
+                elif self.link is not None:
+                    stuck = stuck or (self.link,)
+                    yield stuck
+                else:
+                    yield ELSEWHERE
+        finally:
+            self._napping.pop(part, None)
+            if self._attendant is part:
+                # The newest: messages tend to come in order, so it has the longest to wait.
+                self._attendant = next(reversed(self._napping), None)
+                if self._attendant is not None:
+                    self._napping.pop(self._attendant).end()
+
     def pump(self, part: Part) -> bool:
         """Move at most one message each way. True if any moved."""
         link = self.link = self.link or self._wire.link(self._peer)
@@ -197,14 +253,14 @@ class _Conversation:
                 return False
             self._letters.popleft()
             if finished is not None:
-                finished.done = True
+                self._finish(finished)
             return True
         if not self._sending or (flat := self._sending[0].flat) is None:
             return False
         part = self._sending[0]
         count = link.pour(_DATA, flat[part.moved :])
         self._mid_chunk = count is None
-        return _advance(self._sending, flat, count)
+        return self._advance(self._sending, flat, count)
 
     def _read(self, link: Link) -> bool:
         stamp = link.peek()
@@ -213,7 +269,7 @@ class _Conversation:
         if stamp == _DATA:
             part = self._receiving[0]
             assert part.flat is not None
-            return _advance(self._receiving, part.flat, link.fill(_DATA, part.flat[part.moved :]))
+            return self._advance(self._receiving, part.flat, link.fill(_DATA, part.flat[part.moved :]))
         message = link.take(stamp, BYTE)
         if message is None:
             return False
@@ -234,23 +290,29 @@ class _Conversation:
         self._last_match = offer
         if digest != part.signature.digest:
             theirs = msgpack.unpackb(offer[_OFFER_HEAD.size : data_at])
-            raise Disagreement(self._wire.ranks[self._peer], part.signature.fields, theirs)
+            ours = (part.signature.fields, describe_site(*part.site))
+            raise Disagreement(self._wire.ranks[self._peer], ours, theirs)
         if number:
             self._letters.append((_ACCEPT, np.frombuffer(number.to_bytes(8, "little"), BYTE), None))
             self._receiving.append(part)
         else:
             assert part.flat is not None
             part.flat[...] = np.frombuffer(offer, BYTE)[data_at:]
-            part.offer, part.done = offer, True
+            part.offer = offer
+            self._finish(part)
 
+    def _advance(self, parts: deque[Part], flat: HostArray, count: int | None) -> bool:
+        if count is None:
+            return False
+        parts[0].moved += count
+        if parts[0].moved == flat.size:
+            self._finish(parts.popleft())
+        return True
 
-def _advance(parts: deque[Part], flat: HostArray, count: int | None) -> bool:
-    if count is None:
-        return False
-    parts[0].moved += count
-    if parts[0].moved == flat.size:
-        parts.popleft().done = True
-    return True
+    def _finish(self, part: Part) -> None:
+        part.done = True
+        if nap := self._napping.pop(part, None):
+            nap.end()
 
 
 def _pop(queues: dict[int, deque[T]], tag: int) -> T:

@@ -1,6 +1,7 @@
 """The links of one generation: opened on first use, by either end, and only between members."""
 
 import asyncio
+import errno
 import hmac
 import os
 import socket
@@ -15,12 +16,15 @@ from pgcomm._links import shm
 from pgcomm._links.link import Link, OwnLink
 from pgcomm._links.listener import NONCE_SIZE, Listener, Stranger, read, readable
 from pgcomm._links.tcp import TcpLink
+from pgcomm._log import log
 from pgcomm._steps import LinkFailure
 from pgproto import messages as m
 
 _KNOCK = struct.Struct(f"<QQ16s{NONCE_SIZE}s32s")
 _PROOF_SIZE = 32
 _ACCEPTED, _CROSSED = b"+", b"x"
+_NO_DESCRIPTORS = (errno.EMFILE, errno.ENFILE)
+_RAISE_THE_LIMIT = "too many open files: raise the limit (ulimit -n), or use fewer channels and subgroups"
 
 Key = tuple[bytes, int]  # a wire's id, and the peer
 
@@ -113,17 +117,12 @@ class Switchboard:
         if key in self._links or (key in self._dials and self._formed.rank < knock.rank):
             sock.send(_CROSSED + proof, socket.MSG_NOSIGNAL)
             return False
-        if sock.family == socket.AF_UNIX:
-            segment = shm.new_segment()
-            try:
-                link: Link = shm.ShmLink(knock.rank, sock, segment, side=0)
-                socket.send_fds(sock, [_ACCEPTED + proof], [segment], socket.MSG_NOSIGNAL)
-            finally:
-                os.close(segment)
-        else:
-            link = TcpLink(knock.rank, sock)
-            sock.send(_ACCEPTED + proof, socket.MSG_NOSIGNAL)
-        self._links[key] = link
+        try:
+            self._links[key] = _accept(knock.rank, sock, _ACCEPTED + proof)
+        except OSError as error:
+            if error.errno in _NO_DESCRIPTORS:  # the peer will only see a closed connection
+                log.error("rank %d cannot accept a link: %s", self._formed.rank, _RAISE_THE_LIMIT)
+            raise
         self._wake()
         return True
 
@@ -178,18 +177,31 @@ class Switchboard:
             if sock.family != socket.AF_UNIX:
                 return TcpLink(peer, sock)
             if not segments:
-                raise OSError(
-                    "shared memory could not be received: raise the limit on open files (ulimit -n)"
-                )
+                raise OSError(errno.EMFILE, "the memory's descriptor was dropped")
             return shm.ShmLink(peer, sock, segments[0], side=1)
         finally:
             for segment in segments:
                 os.close(segment)
 
     def _cannot_connect(self, endpoint: m.Endpoint, error: OSError) -> str:
+        if error.errno in _NO_DESCRIPTORS:
+            return _RAISE_THE_LIMIT
         host, port = self._listener.route(endpoint)
         where = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
         return (
             f"cannot connect to {where}: {_sockets.describe(error)}. "
             "Check the firewall, or set PGCOMM_ADVERTISE there to an address that its peers can reach"
         )
+
+
+def _accept(peer: int, sock: socket.socket, answer: bytes) -> Link:
+    if sock.family != socket.AF_UNIX:
+        sock.send(answer, socket.MSG_NOSIGNAL)
+        return TcpLink(peer, sock)
+    segment = shm.new_segment()
+    try:
+        link = shm.ShmLink(peer, sock, segment, side=0)
+        socket.send_fds(sock, [answer], [segment], socket.MSG_NOSIGNAL)
+    finally:
+        os.close(segment)
+    return link
