@@ -267,7 +267,7 @@ class Channel:
         """Receive into `y`, which has the shape and dtype that `src` sends. Waiting holds up nothing else.
 
         Cancelling is harmless before it is matched. After that, the message is either put back for the next
-        `recv` or the generation ends; it is never lost in silence.
+        `recv` (up to 32 KiB) or the generation ends; it is never lost in silence.
         """
         return self._messages("recv", (), [(y, src)], tag, y, label, timeout, stream)
 

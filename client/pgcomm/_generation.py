@@ -117,7 +117,7 @@ class Generation:
 
     def trouble(self, operation: AnyOperation, cause: Disagreement | LinkFailure | TimeoutError) -> None:
         queue = operation.lane.queue
-        stuck = queue[0] if operation.seq is not None and operation.stuck is None and queue else operation
+        stuck = queue[0] if not operation.begun and queue else operation
         fault = m.Fault(self.formed.generation, Cause.TIMEOUT.value, step=stuck.step())
         if isinstance(cause, LinkFailure):
             fault.cause, fault.peer, fault.text = Cause.TRANSPORT.value, cause.peer, cause.text

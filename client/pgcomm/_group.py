@@ -60,6 +60,7 @@ class Group(Channel):
         self._subgroups: dict[str, Group] = {}
         self._reopened: Counter[str] = Counter()
         self._gpu: GpuBackend | None = None
+        self._latest = [self]  # shared by all generations of one join
         self._log_setup()
 
     def __repr__(self) -> str:
@@ -218,7 +219,10 @@ class Group(Channel):
         self._engine.fail(GroupError(f"generation {self.generation} ended when this rank began to regroup"))
 
         async def regroup() -> Group:
-            return Group(membership, await membership.regroup(self._generation, patience))
+            successor = Group(membership, await membership.regroup(self._generation, patience))
+            successor._latest = self._latest
+            self._latest[0] = successor
+            return successor
 
         return Task(regroup(), undo=lambda group: group._exit(asyncio.CancelledError()))
 
@@ -245,7 +249,7 @@ class Group(Channel):
             return finished(None)
         if isinstance(error, GeneratorExit) or (isinstance(error, SystemExit) and not error.code):
             error = None
-        family = self._family()
+        family = self._latest[0]._family()
         stores = [channel._store for channel in family if isinstance(channel, Group)]
         closing: list[Channel | Store] = [*family, *stores]
         for each in closing:
@@ -274,15 +278,16 @@ class Group(Channel):
                 await until_done(operation)
         except asyncio.CancelledError as cancelled:
             self._generation.blame_self(cancelled)
+            raise
+        finally:
             for operation in operations:
                 await until_done(operation)
-            raise
-        assert self._parent is not None
-        self._parent._forget(self)
-        freed = asyncio.Event()
-        wires = [wire for channel in family for wire in (channel._lane.wire, channel._mailbox.wire)]
-        self._generation.retire(lanes, wires, freed.set)
-        await freed.wait()
+            assert self._parent is not None
+            self._parent._forget(self)
+            freed = asyncio.Event()
+            wires = [wire for channel in family for wire in (channel._lane.wire, channel._mailbox.wire)]
+            self._generation.retire(lanes, wires, freed.set)
+            await freed.wait()
 
     def _gpu_backend(self) -> "GpuBackend":
         """One for the generation, since its groups share the GPUs. Made by the first GPU array."""

@@ -297,3 +297,10 @@ async def test_cancelling_close_cancels_the_pending_work(url, job):
     with pytest.raises(TimeoutError):
         await asyncio.wait_for(g.close(), 0.1)
     assert all(work.done() for work in works)
+
+
+async def test_an_operation_counts_as_started_while_it_moves_data(alone):
+    work = alone.all_gather(np.zeros(2**24)[::2])
+    started = alone._generation.report().waiting
+    assert work.done() or [step.signature["operation"] for step in started] == ["all_gather"]
+    await work

@@ -245,3 +245,23 @@ async def make_and_free_subgroups(g):
 def test_a_closed_subgroup_frees_its_links(ranks):
     for counts in ranks(2).run(make_and_free_subgroups):
         assert min(counts[-5:]) <= counts[0]
+
+
+async def cancel_a_finished_commit(g):
+    commit = g.commit()
+    if g.rank == 0:
+        task = asyncio.create_task(commit)
+        hear()  # the loop is busy, and the commit goes through meanwhile
+        task.cancel()
+        with pytest.raises(asyncio.CancelledError):
+            await task
+        await g.regroup()
+    await commit
+
+
+def test_a_commit_that_its_caller_never_hears_of_ends_the_membership(ranks):
+    group = ranks(2)
+    group.start(cancel_a_finished_commit)
+    group[1].result()
+    group[0].tell()
+    assert type(group[0].error()) is pgcomm.ExpelledError

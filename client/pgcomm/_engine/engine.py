@@ -22,7 +22,7 @@ import numpy as np
 from pgcomm import _fork
 from pgcomm._background import Background
 from pgcomm._engine.operation import Operation
-from pgcomm._errors import Error, restate
+from pgcomm._errors import Error, ExpelledError, GroupError, restate
 from pgcomm._links.link import Link
 from pgcomm._steps import ELSEWHERE, Disagreement, LinkFailure, Nap, Signal
 from pgcomm._work import TURN, Unseen, Work
@@ -85,16 +85,20 @@ class Engine:
 
     def started(self) -> list[AnyOperation]:
         """The pending operations that do not queue behind another."""
-        return [operation for operation in self.pending() if operation.stuck is not None]
+        return [operation for operation in self.pending() if operation.begun]
 
     def submit(self, operation: AnyOperation) -> None:
-        self._pending[operation] = None
-        self._called_at = operation.started
-        if self._inbox or not self._exclusively(self._admit, operation):
-            self._post(self._admit, operation)
-        elif self._running and not self._alert:
-            self._alert = True
-            self._background.call(self._schedule, TICK)
+        try:
+            self._pending[operation] = None
+            self._called_at = operation.started
+            if self._inbox or not self._exclusively(self._admit, operation):
+                self._post(self._admit, operation)
+            elif self._running and not self._alert:
+                self._alert = True
+                self._background.call(self._schedule, TICK)
+        except BaseException as error:  # Ctrl-C: the caller will never get this operation
+            self.interrupt(operation, f"was interrupted by {type(error).__name__}")
+            raise
 
     def drive(self, operation: AnyOperation, until: float) -> bool:
         """True if only the time ran out. The caller then drives again soon, or calls `wake`."""
@@ -111,7 +115,7 @@ class Engine:
         taken_back: Work[None] = Work()
 
         def act(_: None) -> None:
-            if not self.failed and operation.withdraw is not None and not operation.withdraw():
+            if operation.withdraw is not None and not operation.withdraw():
                 self._give_up(operation, "cancelled")
             taken_back._succeed(None)
 
@@ -198,6 +202,7 @@ class Engine:
     def _start(self, operation: AnyOperation) -> None:
         if operation.seq is not None:
             operation.lane.wire.stamp = operation.signature.digest + operation.seq
+        operation.begun = True
         self._running.append(operation)
 
     def _drive(self, job: tuple[AnyOperation | None, float, int]) -> None:
@@ -242,12 +247,9 @@ class Engine:
             operation.shielded = False
             self._hold(operation, cause)
             return True
-        except Error as error:  # a verdict that the body has learned
-            self.failure = self.failure or error
-            self._end(operation, error)
-            self._fail_all()
-            return True
         except Exception as error:
+            if isinstance(error, GroupError | ExpelledError):  # a verdict that the body has learned
+                self.failure = self.failure or error
             self._end(operation, error)
             self._give_up(operation, f"raised {type(error).__name__}: {error}")
             return True

@@ -53,6 +53,7 @@ class Operation(Work[T]):
     """A collective takes the lane's next number and waits its turn. A message has `peers` instead."""
 
     __slots__ = (
+        "begun",
         "cancelled",
         "deadline",
         "lane",
@@ -88,7 +89,7 @@ class Operation(Work[T]):
         self.seq: int | None = None
         self.peers: Iterable[int] | None = None  # as ranks of the joined group
         self.stuck: Any = None
-        self.shielded = self.cancelled = False
+        self.begun = self.shielded = self.cancelled = False
         # Asked, under the engine's lock, when it is cancelled. True means that the generation is unharmed.
         self.withdraw: Callable[[], bool] | None = None
 
@@ -119,5 +120,5 @@ class Operation(Work[T]):
         self.lane.driver.interrupt(self, deed)
 
     def _take_back(self) -> Work[None] | None:
-        # A message that was received, and that its caller will never hear of, must not vanish.
-        return None if self.withdraw is None or self.peers is None else self.lane.driver.take_back(self)
+        # A message or a commit that succeeded, and that its caller will never hear of, must not vanish.
+        return None if self.withdraw is None else self.lane.driver.take_back(self)

@@ -6,6 +6,7 @@ The receiver says nothing until it has a match, so a receive that has none can b
 
 import functools
 import struct
+import weakref
 from collections import deque
 from collections.abc import Iterator, Sequence
 from typing import TypeVar
@@ -33,7 +34,19 @@ _OFFER_HEAD = struct.Struct(
 class Part:
     """One send or one receive. The two that match must have the same `signature`."""
 
-    __slots__ = ("array", "done", "flat", "matched", "moved", "offer", "peer", "signature", "site", "tag")
+    __slots__ = (
+        "__weakref__",
+        "array",
+        "done",
+        "flat",
+        "matched",
+        "moved",
+        "offer",
+        "peer",
+        "signature",
+        "site",
+        "tag",
+    )
 
     site: Site
 
@@ -86,10 +99,15 @@ class Mailbox:
             if part.flat is None:
                 part.flat = yield from staging.pack(part.array, BYTE)
         parts = sends + receives
-        if may_nap and len(parts) == 1:
-            yield from self._peers[parts[0].peer].attend(parts[0])
-        else:
-            yield from self._attend_all(parts)
+        try:
+            if may_nap and len(parts) == 1:
+                yield from self._peers[parts[0].peer].attend(parts[0])
+            else:
+                yield from self._attend_all(parts)
+        except GeneratorExit:  # the queues of a failed generation must not keep the caller's memory
+            for part in parts:
+                del part.array, part.flat
+            raise
         for part in staged:
             assert part.flat is not None
             yield from staging.unpack(part.flat, part.array)
@@ -163,7 +181,7 @@ class _Conversation:
         self._mid_chunk = False
         self._expected: dict[int, deque[Part]] = {}
         self._unexpected: dict[int, deque[bytes]] = {}
-        self._last_match: bytes | None = None
+        self._last_match: weakref.WeakValueDictionary[int, Part] = weakref.WeakValueDictionary()  # by tag
         self._attendant: Part | None = None
         self._napping: dict[Part, Nap] = {}
 
@@ -194,7 +212,11 @@ class _Conversation:
     def can_withdraw(self, part: Part) -> bool:
         if not part.matched:
             return True
-        return part.offer is not None and part.offer is self._last_match and part.tag not in self._expected
+        return (
+            part.offer is not None
+            and self._last_match.get(part.tag) is part
+            and part.tag not in self._expected
+        )
 
     def withdraw(self, part: Part) -> None:
         if part.offer is not None:
@@ -287,7 +309,7 @@ class _Conversation:
         _, digest, number, described = _OFFER_HEAD.unpack_from(offer)
         data_at = _OFFER_HEAD.size + described
         part.matched = True
-        self._last_match = offer
+        self._last_match[part.tag] = part
         if digest != part.signature.digest:
             theirs = msgpack.unpackb(offer[_OFFER_HEAD.size : data_at])
             ours = (part.signature.fields, describe_site(*part.site))
