@@ -140,6 +140,7 @@ def run_rank(suite, name, rank, directory):
     with open(Path(directory, f"output-{rank}"), "w") as output:
         for stream in (sys.stdout, sys.stderr):
             os.dup2(output.fileno(), stream.fileno())
+    sys.modules[suite.__base__.__module__].INIT_METHOD = f"file://{directory}/second-store"
     ours, theirs = FORK.Pipe()
     try:
         suite._run(rank, name, str(Path(directory, "store")), theirs)

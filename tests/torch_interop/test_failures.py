@@ -43,6 +43,22 @@ def test_a_disagreement_is_named_on_every_rank(run, url, how):
         assert "test_failures.py" in str(error)
 
 
+def fail_and_start_again(rank, path):
+    store = dist.FileStore(str(path), 2)
+    init(store=store)
+    with pytest.raises(pgcomm.MismatchError):
+        dist.all_reduce(torch.ones(1 + rank), group=dist.new_group())
+    with pytest.raises(pgcomm.MismatchError):
+        dist.barrier()
+    dist.destroy_process_group()
+    init(store=store)
+    return dist.all_reduce(torch.ones(1), async_op=True).result()[0].item()
+
+
+def test_a_failure_ends_every_group_until_a_new_init_process_group(run, url, tmp_path):
+    assert run(fail_and_start_again, 2, tmp_path / "store", env={"PGCOMM_URL": url}) == [2, 2]
+
+
 def skip_a_refused_call(rank):
     init()
     outputs = [torch.zeros(1) for _ in range(2)]

@@ -13,6 +13,7 @@ import psutil
 import pytest
 from torch.distributed.elastic import rendezvous
 
+from tests.support.daemon import Daemon
 from tests.torch_interop.test_tcpstore import daemon_with_ports
 
 WORKER = Path(__file__).with_name("worker.py")
@@ -116,7 +117,7 @@ def handler(url, job, monkeypatch):
     monkeypatch.setattr(os, "environ", dict(os.environ))
     with contextlib.ExitStack() as stack:
 
-        def make(least, most, run_id=job, **config):
+        def make(least, most, run_id=job, url=url, **config):
             parameters = rendezvous.RendezvousParameters("pgcomm", url, run_id, least, most, **config)
             made = rendezvous.registry.get_rendezvous_handler(parameters)
             stack.callback(made.shutdown)
@@ -137,6 +138,22 @@ def test_a_spare_node_disturbs_nobody_and_leaves_when_the_job_ends(handler):
         assert isinstance(waiting.exception(), rendezvous.RendezvousGracefulExitError)
     spare.shutdown()
     assert handler(1, 1).next_rendezvous().world_size == 1
+
+
+def test_launchers_outlast_a_restart_of_the_daemon_or_else_meet_afresh(handler, tmp_path):
+    with Daemon("--state", tmp_path / "state") as first:
+        launcher = handler(1, 2, url=first.url, last_call_timeout=0)
+        store = launcher.next_rendezvous().store
+        store.set("key", "value")
+    assert launcher.num_nodes_waiting() == 0
+    with Daemon("--state", tmp_path / "state", listen=first.url):
+        assert store.get("key") == b"value"
+        assert launcher.num_nodes_waiting() == 0
+    with Daemon(listen=first.url):
+        while not launcher.num_nodes_waiting():
+            time.sleep(0.05)
+        assert not launcher.next_rendezvous().store.check(["key"])
+        assert launcher.shutdown()
 
 
 def test_too_few_nodes_and_bad_settings_get_clear_errors(handler):

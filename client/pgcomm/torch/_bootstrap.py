@@ -94,11 +94,11 @@ def _gather_machines(store: dist.Store, attempt: str, size: int, timeout: float)
     """Answer arrivals until every other rank has said where it runs."""
     keys = {rank: f"{attempt}/machine/{rank}" for rank in range(1, size)}
     started, pause, report_after = time.monotonic(), POLL_PAUSES[0], PROGRESS_EVERY[0]
-    answered = max(0, store.add("arrivals", 0) - len(keys))  # those before belong to earlier attempts
+    answered = store.add("answered", 0)  # by earlier attempts
     while keys and not store.check(list(keys.values())):
         for number in range(answered + 1, store.add("arrivals", 0) + 1):
             store.set(f"arrival/{number}", attempt)
-            answered, pause = number, POLL_PAUSES[0]
+            answered, pause = store.add("answered", 1), POLL_PAUSES[0]
         waited = time.monotonic() - started
         if waited >= min(timeout, report_after):
             absent = [rank for rank, key in keys.items() if not store.check([key])]

@@ -23,6 +23,7 @@ KNOCKS = "torchrun/knocks"  # a launcher that waits to be admitted keeps adding 
 CLOSINGS = "torchrun/closings"
 KNOCK_EVERY = 0.5
 SETTLE = 5.0
+FAREWELL = 10.0  # how long a launcher that is done waits for the daemon
 
 
 class Handler(rendezvous.RendezvousHandler):
@@ -85,12 +86,12 @@ class Handler(rendezvous.RendezvousHandler):
 
     def set_closed(self) -> None:
         if self._counters is not None:
-            self._counters.add(CLOSINGS, timeout=SETTLE).wait()
+            self._counters.add(CLOSINGS, timeout=FAREWELL).wait()
 
     def shutdown(self) -> bool:
         """As with torch's own back ends, the first member to finish, or to give up, ends the job."""
         try:
-            if self._round is not None and not self.is_closed():
+            if self._round and self._counters and self._count(CLOSINGS, FAREWELL) == self._closings:
                 self.set_closed()
         except Error as error:
             log.warning("could not tell the other launchers that the job is over: %s", error)
@@ -161,9 +162,9 @@ class Handler(rendezvous.RendezvousHandler):
         others_are_far = len({member.host for member in group.members().wait()}) > 1
         return socket.getfqdn() if others_are_far and is_loopback(address) else address
 
-    def _count(self, key: str) -> int:
+    def _count(self, key: str, timeout: float | None = None) -> int:
         assert self._counters is not None
-        return int(self._counters.peek(key).wait() or 0)
+        return int(self._counters.peek(key, timeout=timeout).wait() or 0)
 
     def _disconnect(self) -> None:
         for resource in (self._group, self._counters):
