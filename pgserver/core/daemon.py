@@ -229,7 +229,8 @@ class Daemon:
             raise refusal(Code.UNSUPPORTED, "a local session is not stored, so nothing stored can be its own")
         if size > FRAME_OVERHEAD and type(message) not in STORE_REQUESTS:
             raise refusal(Code.LIMIT, f"{message.kind} has {size} bytes; the limit is {FRAME_OVERHEAD}")
-        if message.once:
+        # A cancelled pop has no caller left to hear a refusal, so its item is always taken back.
+        if message.once and not (type(message) is m.Push and message.ticket is not None):
             if self.read_only is not None and type(message) is not m.Watch:
                 raise refusal(Code.LIMIT, self.read_only)
             session.quota.check_pending()

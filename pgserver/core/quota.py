@@ -34,6 +34,8 @@ class Quota:
 
     def check_return(self) -> None:
         """Items that are put back may take a job to twice its limits."""
+        if self.pending > 2 * self.limits.max_job_pending:
+            self.check_pending()
         if self.keys >= 2 * self.limits.max_job_keys or self.bytes >= 2 * self.limits.max_job_bytes:
             self.check_growth(1, 1)
 

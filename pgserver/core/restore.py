@@ -79,6 +79,8 @@ class _Restorer:
         for session in self._roster.sessions.values():
             self._roster.check_lease(session)
         for job in list(self._roster.jobs.values()):
+            for group in [group for group in job.groups.values() if not group.seated]:
+                job.group_empty(group)  # it had only waiting joins, which come again
             if job.name in self._roster.jobs:
                 self._roster.review(job)
 

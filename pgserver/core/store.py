@@ -248,15 +248,15 @@ class Store:
         self._quota.check_value(message.key, len(message.value))
         serial = next(self._context.serials)
         ticket = serial if message.ticket is None else message.ticket
+        if message.ticket is not None:  # an item that is put back must not be lost to a limit
+            self._quota.check_return()
         if poppers := self._poppers.get(message.key):
             request = next(iter(poppers))
             _discard(self._poppers, message.key, request)
             request.answer(m.Item(message.value, ticket))
         else:
-            if message.ticket is None:  # an item that is put back must not be lost to a limit
+            if message.ticket is None:
                 self._quota.check_growth(1, size_of(message.key) + len(message.value))
-            else:
-                self._quota.check_return()
             self.enqueue(message.key, ticket, serial, message.value)
             for observer in self.observers:
                 observer(message.key)

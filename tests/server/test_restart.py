@@ -119,6 +119,16 @@ def test_a_member_that_left_is_still_blamed_when_it_is_needed():
     assert "left the group" in stayer.ask(COMMIT).message
 
 
+def test_a_group_that_only_a_newcomer_kept_alive_leaves_nothing_behind():
+    world = World()
+    member = world.client()
+    member.join(None, 1)
+    world.client().join(None, 2)
+    member.ask(m.Goodbye())
+    world.restart()
+    assert not world.daemon.jobs["job"].groups
+
+
 def test_records_of_a_newer_format_or_with_one_missing_are_refused():
     world = World()
     world.group(2)
