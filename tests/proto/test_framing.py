@@ -42,10 +42,12 @@ def test_every_message_has_its_golden_frame():
 
 def test_the_specification_has_every_message_field_and_code(request):
     text = (request.config.rootpath / "docs/protocol.md").read_text()
-    rows = {line.split("`")[1]: line for line in text.splitlines() if line.startswith("| `")}
     records = m.KINDS | {each.__name__: each for each in (m.Scope, m.Change, m.Block, m.Step)}
     for name, record in records.items():
-        assert not [field.name for field in dataclasses.fields(record) if f"`{field.name}`" not in rows[name]]
+        rows = [line for line in text.splitlines() if line.startswith(f"| `{name}` |")]
+        assert any(all(f"`{field.name}`" in row for field in dataclasses.fields(record)) for row in rows), (
+            name
+        )
     assert all(f"`{word}`" in text for word in (*Code, *Cause))
 
 
