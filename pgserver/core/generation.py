@@ -19,6 +19,7 @@ from pgserver.core.store import Store
 
 # How long a verdict waits for the ranks' reports, and for ranks that are late to a mismatch.
 PATIENCE = 0.25
+KEPT_CLOSED_LANES = 1024
 
 
 class Owner(Protocol):
@@ -49,6 +50,7 @@ class Generation:
         self._gates: dict[verdicts.Place, Gate] = {}
         self._faults: dict[Request, None] = {}
         self._posted: dict[verdicts.Place, dict[str, str]] = {}
+        self._closers: dict[str, set[int]] = {}  # lane -> the ranks that have closed it
         self._judging = False
 
     def present(self) -> list[Member]:
@@ -73,7 +75,7 @@ class Generation:
             request.answer(ending)
         for store in self.stores.values():
             store.close(ending)
-        for state in (self._gates, self._faults, self._posted, self.stores):
+        for state in (self._gates, self._faults, self._posted, self._closers, self.stores):
             state.clear()
         self._owner.generation_ended(ending)
 
@@ -81,6 +83,18 @@ class Generation:
         """Leaving in good order ends the generation only if somebody waits for the leaver."""
         self.gone[rank] = "left the group"
         for gate in list(self._gates.values()):
+            self._check_leavers(gate.first)
+
+    def close_lanes(self, rank: int, report: m.Report) -> None:
+        """The same for a subgroup. Its store goes once all its ranks have closed it."""
+        for lane in report.closed:
+            closers = self._closers.setdefault(lane, set())
+            closers.add(rank)
+            if lane in self.stores and len(closers) == report.closed_sizes.get(lane):
+                self.stores.pop(lane).close(m.Refused(Code.INVALID.value, "the subgroup is closed"))
+        while len(self._closers) > KEPT_CLOSED_LANES + len(self.members):
+            del self._closers[next(iter(self._closers))]
+        for gate in [gate for gate in self._gates.values() if gate.first.lane in report.closed]:
             self._check_leavers(gate.first)
 
     def arrive(self, request: Request, member: Member, message: m.Arrive) -> None:
@@ -157,13 +171,13 @@ class Generation:
         request.wait(withdraw)
 
     def _check_leavers(self, arrival: m.Arrive) -> None:
-        if self.gone and self.ending is None:
+        closers = self._closers.get(arrival.lane, ())
+        if (self.gone or closers) and self.ending is None:
             for rank in parse_ranges(arrival.ranks, len(self.members)):
-                if rank in self.gone:
+                if rank in self.gone or rank in closers:
                     operation = "commit" if arrival.commit else "barrier"
-                    self._blame_leaver(
-                        rank, m.Step(arrival.lane, arrival.seq, {"operation": operation}, "", 0)
-                    )
+                    step = m.Step(arrival.lane, arrival.seq, {"operation": operation}, "", 0)
+                    self._blame_leaver(rank, step, "the group" if rank in self.gone else "the subgroup")
                     return
 
     def _blame_leaver(self, rank: int, step: m.Step, what: str = "the group") -> None:
@@ -174,7 +188,7 @@ class Generation:
         """A link is at fault only if the peer proves to be alive. A dead one is found out meanwhile."""
 
         def both_alive() -> None:
-            if peer is not None and peer.rank is not None and step.lane in peer.report.closed:
+            if peer is not None and peer.rank is not None and peer.rank in self._closers.get(step.lane, ()):
                 self._blame_leaver(peer.rank, step, "the subgroup")
                 return
             ends = [end for end in (member, peer) if end is not None]
@@ -229,8 +243,7 @@ class Generation:
                 conclude([])
 
         def conclude(silent: list[Member]) -> None:
-            steps = verdicts.steps_at(self.members, place)
-            if ending := verdicts.mismatch(self.members, steps):
+            if ending := verdicts.first_mismatch(self.members, place[0]):
                 self.end(ending)
             elif silent and self.ending is None:  # the rank that differs may be among them
                 inquire(self._clock, [each for each in silent if each.rank not in self.gone], 1.0, conclude)

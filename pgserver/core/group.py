@@ -72,6 +72,7 @@ class Group:
         self._holders: dict[int, Member] = {}  # by rank, in a fixed group
         self._runs: dict[Member, str] = {}
         self._regrouping = 0
+        self._tried: dict[Member, float] = {}  # when each last withdrew a regroup
         self._unreached: dict[bytes, Member] = {}  # seated but disconnected, by listener
         self._probe_round = 0
         self._settled_at = 0.0
@@ -138,6 +139,7 @@ class Group:
             member.request = None
             if member in self.seated:
                 self._regrouping -= 1
+                self._tried[member] = self._clock.now
             else:
                 self._remove(member)
             return lambda: reply
@@ -157,7 +159,8 @@ class Group:
         ]
         missing = [] if terms.rank is None else [r for r in range(terms.max_size) if r not in self._holders]
         if missing:
-            reasons.append(f"{name_ranks(missing)} never arrived")
+            absence = "not replaced yet" if self.seated else "never arrived"
+            reasons.append(f"{name_ranks(missing)} {absence}")
         behind = [member.rank for member in self.seated if member.request is None and member.rank is not None]
         if behind and self.generation is not None:
             deed = "still in" if self.live else "not regrouped since"
@@ -281,6 +284,7 @@ class Group:
             self.newcomers.pop(member, None)
         self.seated = dict.fromkeys(members)
         self._regrouping, self._winding_down = 0, False
+        self._tried.clear()
         self._cancel("laggards")
         previous, self.generation = self.generation, Generation(self._clock, self, self._next_number, members)
         self._next_number += 1
@@ -355,9 +359,15 @@ class Group:
         self._remove(member)
 
     def _expel_laggards(self) -> None:
-        if self._regrouping:
-            for member in [member for member in self.seated if member.request is None]:
-                self.expel(member, f"did not regroup within {duration(member.join.join_timeout)}")
+        """One that is between two attempts is no laggard."""
+        if not self._regrouping:
+            return
+        for member in [member for member in self.seated if member.request is None]:
+            patience = member.join.join_timeout
+            if member in self._tried and (left := self._tried[member] + patience - self._clock.now) > 0:
+                self._schedule("laggards", left + REVIEW, self._expel_laggards)
+            else:
+                self.expel(member, f"did not regroup within {duration(patience)}")
 
     def _occupies(self, member: Member) -> bool:
         return member in self.seated or member in self.newcomers

@@ -175,6 +175,8 @@ class Job:
         generation = group.generation if member in group.seated else None
         if generation is None or report.generation != generation.number:
             report = m.Report(inquiry=report.inquiry, stacks=report.stacks)
+        if report.closed and group.live is not None and member.rank is not None:
+            group.live.close_lanes(member.rank, report)
         member.receive(report, self._clock.now)
         if generation is not None and generation.ending is None:
             generation.compare(report)

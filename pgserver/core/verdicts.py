@@ -111,6 +111,16 @@ def mismatch(
     )
 
 
+def first_mismatch(members: Sequence[Member], lane: str) -> m.Ended | None:
+    """The earliest in `lane`. A rank that caught a refusal has gone on past the cause."""
+    by_seq: dict[int, dict[int, m.Step]] = {}
+    for rank, member in enumerate(members):
+        for step in (*member.report.history, *member.report.waiting):
+            if step.lane == lane and step.seq is not None:
+                by_seq.setdefault(step.seq, {})[rank] = step
+    return next(filter(None, (mismatch(members, by_seq[seq]) for seq in sorted(by_seq))), None)
+
+
 def differences(members: Sequence[Member]) -> dict[str, dict[str, Ranks]]:
     """The settings that are not the same on all ranks: name -> value -> ranks."""
     first = members[0].join.settings

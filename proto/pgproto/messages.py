@@ -342,6 +342,7 @@ class Report(Message):
     closed: list[str] = field(default_factory=list)
     inquiry: int = 0
     stacks: str | None = None
+    closed_sizes: dict[str, int] = field(default_factory=dict)
 
 
 @dataclass(slots=True)

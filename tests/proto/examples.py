@@ -39,7 +39,7 @@ EXAMPLES = [
     m.Members(3),
     m.Arrive(3, "lane", 7, "0-3", "label", True),
     m.Committed(18, 2),
-    m.Report(3, [STEP], [STEP], ["lane"], 2, "stacks"),
+    m.Report(3, [STEP], [STEP], ["lane"], 2, "stacks", {"lane": 2}),
     m.Inquire(2, True),
     m.Fault(3, "mismatch", "text", STEP, 2, STEP),
     m.Ended("mismatch", "words", 3, "1", "node-1", 4242, "text", "1-2", "shape", {"(2,)": "1"}),

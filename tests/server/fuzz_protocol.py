@@ -77,7 +77,9 @@ def check_session(data):
                 pick(None, 0, 1, 9),
                 pick(step(), None),
             ),
-            lambda: m.Report(generation, [step()], [step()], pick([], ["lane"]), pick(0, 99)),
+            lambda: m.Report(
+                generation, [step()], [step()], pick([], ["lane"], [""]), pick(0, 99), None, {"": 2}
+            ),
             lambda: m.Gone(pick(*world.clients).session),
             lambda: pick(
                 m.Explain(), m.Status("job"), m.Status(), m.Members(generation), m.Lookup(generation, 1)
