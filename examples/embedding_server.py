@@ -35,6 +35,9 @@ class Service:
         answer = self._worker.submit(self._answer, request.query["a"], request.query["b"])
         return web.json_response(await asyncio.wrap_future(answer))
 
+    async def version(self, request: web.Request) -> web.Response:
+        return web.json_response({"version": self._version})
+
     async def follow(self, updates: pgcomm.Subscription) -> None:
         async for update in updates:
             try:
@@ -55,6 +58,7 @@ async def serve(args: argparse.Namespace) -> None:
     service = Service(Embedder(args.model))
     application = web.Application()
     application.router.add_get("/similarity", service.similarity)
+    application.router.add_get("/version", service.version)
     runner = web.AppRunner(application)
     await runner.setup()
     try:

@@ -1,1 +1,1 @@
-"""What is built on the public API of groups and stores: gradient sync and weight sync."""
+"""What is built on groups and stores: gradient sync and weight sync."""

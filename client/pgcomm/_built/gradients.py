@@ -94,9 +94,10 @@ class _Bucket:
         return work
 
     def hand_out(self, gradients: dict[str, Array]) -> Script[None]:
-        for parameter in self.parameters if self._slots else ():
-            target = View.of(gradients[parameter.name], parameter.order)
-            yield from memory.copy_in_turns(target, self._slots[parameter.name])
+        packed = self.parameters if self._slots else []
+        return memory.copy_in_turns(
+            (View.of(gradients[each.name], each.order), self._slots[each.name]) for each in packed
+        )
 
 
 class GradientSync:
@@ -227,7 +228,7 @@ def gradient_sync(
 
 def start(group: Group, params: Parameters, bucket_bytes: int | None) -> Script[GradientSync]:
     if not isinstance(group, Group):
-        raise TypeError(f"gradient_sync needs a Group, not {type(group).__name__}")
+        raise TypeError(f"pgcomm.gradient_sync needs a group from pgcomm.join, not {type(group)}")
     with checking_arguments(group):
         parameters = _inspect(params)
         if bucket_bytes is not None and integer(bucket_bytes, "bucket_bytes") < 1:

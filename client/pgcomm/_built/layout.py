@@ -1,7 +1,8 @@
 """How arrays lie in memory, and how they are bundled and cut up. Pure arithmetic."""
 
+import functools
 import math
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator
 
 from pgcomm._arrays import Shape
 
@@ -9,7 +10,8 @@ Order = tuple[int, ...]  # an array's axes, from the outermost in memory to the 
 Index = tuple[int | slice, ...]
 
 
-def order_of(shape: Shape, strides: Sequence[int]) -> Order:
+@functools.lru_cache(1024)
+def order_of(shape: Shape, strides: Shape) -> Order:
     """Axes of length 1 keep their places, since their strides mean nothing."""
     if len(shape) < 2 or 0 in shape:
         return tuple(range(len(shape)))

@@ -71,11 +71,17 @@ def copy(target: View, source: View) -> None:
         _gpu().copy(target.data, data, target.stream)
 
 
-def copy_in_turns(target: View, source: View) -> Script[None]:
-    at_once = COPY_AT_ONCE if target.owner.device == "cpu" else sys.maxsize
-    for index, _ in layout.pieces(target.data.shape, target.data.itemsize, at_once):
-        copy(target.part(index), source.part(index))
-        yield from pause()
+def copy_in_turns(copies: Iterable[tuple[View, View]]) -> Script[None]:
+    """Copy each `(target, source)`, without keeping the caller's loop from its other work."""
+    due = 0
+    for target, source in copies:
+        at_once = COPY_AT_ONCE if target.owner.device == "cpu" else sys.maxsize
+        for index, nbytes in layout.pieces(target.data.shape, target.data.itemsize, at_once):
+            copy(target.part(index), source.part(index))
+            due += max(nbytes, COPY_AT_ONCE // 64)  # even the smallest copy takes some time
+            if due >= COPY_AT_ONCE // 2:
+                due = 0
+                yield from pause()
 
 
 def clear(target: View) -> None:

@@ -3,6 +3,7 @@ from typing import Any
 from pgcomm._built import gradients
 from pgcomm._built.script import block
 from pgcomm.blocking._group import Group
+from pgcomm.blocking._unwrap import unwrap
 
 
 class GradientSync:
@@ -24,4 +25,4 @@ def gradient_sync(
     group: Group, params: gradients.Parameters, *, bucket_bytes: int | None = None
 ) -> GradientSync:
     """Prepare to average the gradients of `params`; see `pgcomm.gradient_sync`."""
-    return GradientSync(block(gradients.start(group._inner, params, bucket_bytes)))
+    return GradientSync(block(gradients.start(unwrap(group, "gradient_sync"), params, bucket_bytes)))

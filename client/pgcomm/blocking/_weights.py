@@ -6,6 +6,7 @@ from pgcomm._built.weights import broadcast, publisher, subscriber
 from pgcomm._built.weights.broadcast import State
 from pgcomm._built.weights.flow import Progress
 from pgcomm.blocking._group import Group
+from pgcomm.blocking._unwrap import unwrap
 from pgcomm.blocking._wrap import Closing, opens, waits
 
 
@@ -13,7 +14,7 @@ def broadcast_state(
     group: Group, state: State | None, root: int = 0, *, like: Any = None, progress: Progress | None = None
 ) -> dict[str, Any]:
     """Copy the root's `state` to all ranks, and return it; see `pgcomm.broadcast_state`."""
-    return block(broadcast.start(group._inner, state, root, like, progress))
+    return block(broadcast.start(unwrap(group, "broadcast_state"), state, root, like, progress))
 
 
 class Publisher(Closing[publisher.Publisher]):

@@ -85,18 +85,13 @@ def test_a_gradient_need_not_lie_like_its_parameter(ranks):
 async def reduces_before_finish(g):
     params = {name: np.zeros(1000) for name in "abc"}
     sync = await pgcomm.gradient_sync(g, params, bucket_bytes=1)
-    # First as a backward pass would go, and then in the order that rank 0 showed in its first step.
-    for early, *rest in ("cab", "cab"):
-        gradient = np.full(1000, 2.0 * g.rank)
-        sync.ready(early, gradient)
-        if sync._learned_order:
-            second = np.full(1000, 2.0 * g.rank)
-            sync.ready(rest.pop(0), second)
-            gradient = second
-        while gradient[-1] != 1:  # computing: no await, and no call into the library
-            pass
-        for name in rest:
-            sync.ready(name, None)
+    # The first step expects the reverse of `params`. Later ones expect the order of the first.
+    for order, awaited in (("acb", "c"), ("acb", "a")):
+        gradients = {name: np.full(1000, 2.0 * g.rank) for name in params}
+        for name in order:
+            sync.ready(name, gradients[name])
+            while name == awaited and gradients[name][-1] != 1:  # computing, with no call into the library
+                pass
         await sync.finish()
 
 
@@ -215,6 +210,8 @@ def misuse(g):
     ]:
         with pytest.raises(kind, match=words):
             pgcomm.blocking.gradient_sync(g, params)
+    with pytest.raises(TypeError, match="needs a group from pgcomm.join"):
+        pgcomm.gradient_sync(g, {})
     sync = pgcomm.blocking.gradient_sync(g, {"w": np.zeros(2)})
     for name, gradient, kind, words in [
         ("v", np.zeros(2), ValueError, "'v' is not among"),

@@ -145,6 +145,15 @@ async def test_a_slow_subscriber_is_dropped_and_comes_back(publisher, subscriber
     assert slow.hear() == 3
 
 
+async def test_subscribers_that_die_one_after_another_in_one_push(publisher, subscriber):
+    for number, after in enumerate((1, 5)):
+        subscriber(f"doomed {number}", "die", after, liveness=2)
+    survivor = subscriber("survivor", "iterate")
+    report = await publisher.push(layers(1), timeout=1000)
+    assert (report.delivered, sorted(report.failed)) == (["survivor"], ["doomed 0", "doomed 1"])
+    assert survivor.hear() == 1
+
+
 async def test_a_subscriber_that_died_before_any_push_is_dropped(publisher, subscriber):
     alive, dead = subscriber("alive"), subscriber("dead", liveness=1)
     dead.kill()

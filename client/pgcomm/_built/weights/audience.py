@@ -7,6 +7,7 @@ import asyncio
 import contextlib
 import math
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -27,6 +28,7 @@ class Delivery:
     version: Any
     timeout: float
     id: str = field(default_factory=lambda: os.urandom(8).hex())
+    begun: bool = False
     members: list[str] = field(default_factory=list)  # those that it is still on its way to
     suspects: dict[str, GroupError] = field(default_factory=dict)
     delivered: list[str] = field(default_factory=list)
@@ -93,8 +95,9 @@ class Audience:
             if value is not None
         }
 
-    async def begin(self, delivery: Delivery) -> None:
+    async def _begin(self, delivery: Delivery) -> None:
         """Find out whom the push is for, and whether this process is still the publisher."""
+        delivery.begun = True
         listing = self._store.keys(self.board.subscriber_prefix())
         _, delivery.members = await asyncio.gather(self._seat.members(), listing)
         if delivery.members != self._roster:
@@ -103,6 +106,8 @@ class Audience:
 
     async def convene(self, delivery: Delivery) -> Group | None:
         """Offer the push until all who are left are in one group. None if nobody is."""
+        if not delivery.begun:
+            await self._begin(delivery)
         while delivery.members:
             if self.group is None:
                 self._group_name, self._roster = f"push {os.urandom(4).hex()}", list(delivery.members)
@@ -164,7 +169,7 @@ class Audience:
         if not named and not progressed:
             named = self._roster
         guilty = named if isinstance(error, PeerError) else [key for key in named if key in delivery.suspects]
-        delivery.suspects = {} if guilty else dict.fromkeys(named, error)
+        delivery.suspects = {} if guilty else delivery.suspects | dict.fromkeys(named, error)
         for key in guilty:
             await self._drop(key, error)
         await self.disband()
@@ -201,7 +206,7 @@ class Audience:
             self.delivery.failed[key] = error
         await self._store.delete(key)
 
-    def _keys_of(self, ranks: Any) -> list[str]:
+    def _keys_of(self, ranks: Sequence[int]) -> list[str]:
         return [self._roster[rank - 1] for rank in ranks if rank]
 
     async def _post(self, delivery: Delivery, group: str | None) -> None:

@@ -83,5 +83,5 @@ class Batches:
 
 def _copy_of(view: View) -> Script[View]:
     copy = View.of(view.owner.new(view.data.shape))
-    yield from memory.copy_in_turns(copy, view)
+    yield from memory.copy_in_turns([(copy, view)])
     return copy

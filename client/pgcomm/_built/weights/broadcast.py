@@ -41,7 +41,7 @@ def start(
     group: Group, state: State | None, root: int, like: Any, progress: Progress | None
 ) -> Script[dict[str, Any]]:
     if not isinstance(group, Group):
-        raise TypeError(f"broadcast_state needs a Group, not {type(group).__name__}")
+        raise TypeError(f"pgcomm.broadcast_state needs a group from pgcomm.join, not {type(group)}")
     with checking_arguments(group):
         root = _arguments.rank_in(_arguments.Place(group.rank, group.size), root, "root")
         if state is None and root == group.rank:

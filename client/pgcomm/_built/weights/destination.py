@@ -54,7 +54,7 @@ class Destination:
         if self.in_place:
             array = self._arrays[entry.name]
             if entry.tied_to is not None and not ties({"": self._arrays[entry.tied_to], "twin": array}):
-                yield from memory.copy_in_turns(View.of(array), View.of(self._arrays[entry.tied_to]))
+                yield from memory.copy_in_turns([(View.of(array), View.of(self._arrays[entry.tied_to]))])
             return array.original
         if entry.tied_to is None:
             name, array = entry.name, self.array_for(entry)

@@ -47,7 +47,7 @@ class Flow:
     """
 
     def __init__(self, entries: Sequence[Entry], meter: Meter) -> None:
-        self.parcels = parcels_for(entries)
+        self.parcels = parcels_for(tuple(entries))
         self.done = 0  # parcels that have gone through, on this rank
         self._meter = meter
         self._under_way: deque[_UnderWay] = deque()
@@ -145,8 +145,10 @@ class Outflow(Flow):
         staging = View.scratch(parcel.nbytes, sources[0].owner)
         if sources[1:]:
             memory.clear(staging)  # the gaps must not carry this process's old memory
-        for part, source in zip(parcel.parts, sources, strict=True):
-            yield from memory.copy_in_turns(staging.slot(part.offset, source), source)
+        yield from memory.copy_in_turns(
+            (staging.slot(part.offset, source), source)
+            for part, source in zip(parcel.parts, sources, strict=True)
+        )
         return staging, True
 
 
@@ -184,9 +186,11 @@ class Inflow(Flow):
         return View.scratch(parcel.nbytes, target.owner if same_device else None), True
 
     def _unpack(self, parcel: Parcel, staging: View) -> Script[None]:
-        for part in parcel.parts:
-            target = _view(self._destination.array_for(part.entry), part)
-            yield from memory.copy_in_turns(target, staging.slot(part.offset, target))
+        targets = [_view(self._destination.array_for(part.entry), part) for part in parcel.parts]
+        return memory.copy_in_turns(
+            (target, staging.slot(part.offset, target))
+            for part, target in zip(parcel.parts, targets, strict=True)
+        )
 
 
 def _view(array: Array, part: Part) -> View:

@@ -1,5 +1,6 @@
 """What a sender tells its receivers before any data, and the parcels that both sides derive from it."""
 
+import functools
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -90,7 +91,8 @@ def decode(rows: list[list[Any]]) -> list[Entry]:
     ]
 
 
-def parcels_for(entries: Sequence[Entry]) -> list[Parcel]:
+@functools.lru_cache(16)  # a model is sent again and again
+def parcels_for(entries: tuple[Entry, ...]) -> list[Parcel]:
     """A pack goes at the place of its first array, so that arrays can be handed over in their order."""
     travelling = [entry for entry in entries if entry.nbytes]
     sizes = [(entry.device, _aligned(entry.nbytes), LIMITS[entry.device].pack) for entry in travelling]

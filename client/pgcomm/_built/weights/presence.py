@@ -66,6 +66,10 @@ class Presence:
             await changed.wait()
         return None
 
+    def group_at_hand(self, offer: Offer) -> Group | None:
+        """From any thread: the group of the last push, if `offer` is current and names it."""
+        return self._group if offer is self._offer and offer.group == self._group_name else None
+
     async def enter(self, invitation: Offer, cause: GroupError | None) -> Group:
         """The group in which a push goes on. `cause` is how the previous one failed."""
         spent: str | None = None
@@ -86,7 +90,8 @@ class Presence:
             return self._closed or self._offer.push != push or self._key not in self._offer.roster
 
         while True:
-            await self._until(lambda: is_over() or self._offer.group not in (None, spent))  # noqa: B023
+            while not is_over() and self._offer.group in (None, spent):
+                await self._changed.wait()
             if is_over():
                 raise cause or PeerError("the publisher went on without this subscriber, or has gone")
             offer = self._offer

@@ -118,7 +118,6 @@ class _Push:
         delivery = self._delivery
         if self._batches.whole is not None:
             self._meter.total = sum(entry.nbytes for entry in self._batches.whole.entries)
-        yield Task(self._audience.begin(delivery))
         for number in itertools.count():
             batch = yield from self._batches.take()
             yield from self._send_batch(number, batch)
@@ -154,7 +153,7 @@ class _Push:
         self._flow = None
 
     def _healthy_group(self) -> Script[Group | None]:
-        if self._group is None and self._delivery.members:
+        if self._group is None and (self._delivery.members or not self._delivery.begun):
             self._group = yield from wait(Task(self._audience.convene(self._delivery)))
             self._time_left, self._done_when_formed = self._delivery.timeout, self._meter.done
         return self._group

@@ -33,7 +33,7 @@ class _Reception:
         self._offer = offer
         self._meter = meter
         self._patience = presence.board.timeout + offer.timeout  # the publisher must be the first to time out
-        self._group: Group | None = None
+        self._group = presence.group_at_hand(offer)
         self._cause: GroupError | None = None
         self._header: Header | None = None
         self._flow = Inflow([], destination, meter)
