@@ -172,6 +172,7 @@ class Generation:
         def retire() -> None:
             report = self.report([])
             report.closed = [lane.name for lane in lanes]  # for a peer that waits in one's barrier
+            report.closed_sizes = {lane.name: len(lane.wire.ranks) for lane in lanes}
             self.session.notify(report)
             self.switchboard.retire({wire.id for wire in wires})
             then()
