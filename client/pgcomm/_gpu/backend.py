@@ -80,12 +80,15 @@ class GpuBackend:
             rows = yield from host.all_to_all_counts([len(array.data) for array in arrays])
             return plans.all_to_all_v(arrays, rows, result)
 
+        def largest(number: int) -> Steps[int]:  # the lane is quicker than the mailbox
+            return max((yield from host.all_gather_counts(number)))
+
         def steps() -> Steps[None]:
             yield from self._call_order.wait_for_earlier(operation)
             devices = yield from self._call_order.watching(operation, host.all_gather_counts(launch.device))
             chosen = plan or (yield from ragged_plan())
             ranks, tag = tuple(wire.ranks), int.from_bytes(wire.id[:7]) + cast(int, operation.seq)
-            yield from self._launch_in_turn(launch, chosen, ranks, tuple(devices), tag)
+            yield from self._launch_in_turn(launch, chosen, ranks, tuple(devices), largest)
             self._call_order.ordered(operation)
             yield Signal.DETACH
             yield from self._finish(launch, ranks, tag)
@@ -162,10 +165,11 @@ class GpuBackend:
         yield from self._between(launch, plan, peer, peer_device, tag)
 
     def _between(self, launch: Launch, plan: Plan, peer: int, peer_device: int, tag: int) -> Steps[None]:
-        """A message goes over a communicator of its two ranks: making the group's would need all the
-        others."""
+        """Over a communicator of these two ranks: making the group's would need all the others."""
         ranks, devices = zip(*sorted([(self._rank, launch.device), (peer, peer_device)]), strict=True)
-        yield from self._launch_in_turn(launch, plan, ranks, devices, tag)
+        yield from self._launch_in_turn(
+            launch, plan, ranks, devices, functools.partial(self._largest, ranks, tag)
+        )
         yield from self._finish(launch, ranks, tag)
 
     def _launch_in_turn(
@@ -174,20 +178,19 @@ class GpuBackend:
         plan: Plan,
         ranks: tuple[int, ...],
         devices: tuple[int, ...],
-        tag: int,
+        largest: Callable[[int], Steps[int]],
     ) -> Steps[None]:
         route = yield from self._devices.route(ranks, devices)
         proposed = self._launch_order.propose()
-        time = yield from self._largest(ranks, tag, proposed)
+        time = yield from largest(proposed)
         owner = self._devices.owner(launch.device)
         self._launch_order.settle(proposed, time, lambda: owner.submit(launch, route, plan))
 
     def _finish(self, launch: Launch, ranks: tuple[int, ...], tag: int) -> Steps[None]:
         """An aborted NCCL kernel skips its copies but goes through its steps, so a peer's kernel can end with
         garbage and no error. A result is therefore good only once every rank says that its own kernel was."""
-        while not (
-            launch.released.done() and launch.released._value
-        ):  # if it was not, the generation is ending
+        released = launch.released
+        while not (released.done() and released._value):  # after False, the generation is about to end
             yield ELSEWHERE
         yield from self._largest(ranks, tag, 0)
 

@@ -29,6 +29,10 @@ _PARAMETERS: dict[str, list[Any]] = {
 class DriverError(RuntimeError):
     """The driver is missing, or one of its calls failed."""
 
+    def __init__(self, message: str, status: int | None = None) -> None:
+        super().__init__(message)
+        self.status = status
+
 
 @functools.cache
 def _library() -> ctypes.CDLL:
@@ -45,7 +49,7 @@ def _check(name: str, status: int) -> None:
     if status:
         text = c_char_p()
         _library().cuGetErrorName(status, byref(text))
-        raise DriverError(f"{name} failed with {(text.value or b'error').decode()} ({status})")
+        raise DriverError(f"{name} failed with {(text.value or b'error').decode()} ({status})", status)
 
 
 def _call(name: str, *arguments: Any) -> None:

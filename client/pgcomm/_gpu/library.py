@@ -14,16 +14,23 @@ INSTALL = "install pgcomm with its extra [cuda12] or [cuda13], whichever fits th
 
 
 class Unusable(Error):
-    """GPU arrays cannot work in this process. The message gives the remedy."""
+    """GPU arrays cannot work in this process."""
+
+    trouble: str
+    remedy: str
+
+
+def _unusable(trouble: str, remedy: str = INSTALL) -> Unusable:
+    return Unusable(f"{trouble}: {remedy}", trouble=trouble, remedy=remedy)
 
 
 def load_cupy() -> Any:
     try:
         import cupy
     except ImportError as error:
-        raise Unusable(f"GPU arrays need CuPy, which cannot be imported ({error}): {INSTALL}") from error
+        raise _unusable(f"GPU arrays need CuPy, which cannot be imported ({str(error).strip()})") from error
     if int(cupy.__version__.partition(".")[0]) < OLDEST_CUPY:
-        raise Unusable(f"CuPy {cupy.__version__} is older than {OLDEST_CUPY}: {INSTALL}")
+        raise _unusable(f"CuPy {cupy.__version__} is older than {OLDEST_CUPY}")
     return cupy
 
 
@@ -34,14 +41,14 @@ def load_nccl() -> Any:
     with warnings.catch_warnings(action="ignore"):  # its advice on a missing NCCL is not ours
         from cupy.cuda import nccl
     if not nccl.available:
-        raise Unusable(f"CuPy finds no NCCL library: {INSTALL}")
+        raise _unusable("CuPy finds no NCCL library")
     if nccl.get_version() < OLDEST_NCCL:
         found, oldest = nccl_version_text(nccl.get_version()), nccl_version_text(OLDEST_NCCL)
-        raise Unusable(f"NCCL {found} is older than {oldest}: upgrade nvidia-nccl-cu12 or nvidia-nccl-cu13")
+        raise _unusable(f"NCCL {found} is older than {oldest}", "upgrade nvidia-nccl-cu12 or -cu13")
     if os.environ.get("NCCL_COMM_BLOCKING") == "0":
-        raise Unusable("CuPy cannot drive non-blocking communicators: unset NCCL_COMM_BLOCKING")
+        raise _unusable("CuPy cannot drive non-blocking communicators", "unset NCCL_COMM_BLOCKING")
     if "NCCL_COMM_ID" in os.environ:
-        raise Unusable("NCCL_COMM_ID would give every communicator the same address: unset it")
+        raise _unusable("NCCL_COMM_ID would give every communicator the same address", "unset it")
     return nccl
 
 

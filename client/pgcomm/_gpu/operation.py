@@ -156,8 +156,11 @@ class _Queued(Work[T]):
             else:
                 self._fail(operation._error, operation._unseen)
 
-    def _advance(self, until: float) -> None:
-        self._operation._advance(until)
+    def _advance(self, until: float) -> bool:
+        return self._operation._advance(until)
+
+    def _hand_over(self) -> None:
+        self._operation._hand_over()
 
     def _interrupt(self, deed: str) -> None:
         self._operation._interrupt(deed)

@@ -5,7 +5,7 @@ import functools
 import threading
 import time
 from collections.abc import Callable
-from queue import Empty, SimpleQueue
+from queue import Empty, Queue
 from typing import Any, NamedTuple, TypeVar
 
 import cupy
@@ -58,7 +58,8 @@ class Owner:
     def __init__(self, device: int, on_error: Callable[[Launch | None, str], None]) -> None:
         self._device, self._on_error = device, on_error
         self._communicators = Communicators()
-        self._tasks: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
+        # Not a SimpleQueue: in Python 3.11 its `get` can miss a very short timeout, and then waits for ever.
+        self._tasks: Queue[Callable[[], None] | None] = Queue()
         self._lock = threading.Lock()
         self._waiting: set[Launch] = set()  # their buffers are untouched so far
         self._running: collections.deque[_Running] = collections.deque()
