@@ -5,6 +5,7 @@ import functools
 import subprocess
 import sys
 
+import psutil
 import pytest
 
 from tests.gpu import machine, standin
@@ -32,12 +33,18 @@ class Rig:
     def __init__(self, url, environment):
         self.url, self.environment = url, environment
         self.real = "STANDIN_DIR" not in environment
-        self._kept = []
+        self._kept = {}
+        self._all_kept = contextlib.ExitStack()
         self._fresh = contextlib.ExitStack()
 
     def ranks(self, size):
-        self._kept += self._start(range(len(self._kept), size), {}, lambda process: process)
-        return Ranks(self.url, self._kept[:size])
+        """Those that an earlier test killed are replaced."""
+        missing = [index for index in range(size) if not self._is_alive(index)]
+        self._kept.update(zip(missing, self._start(missing, {}, self._all_kept.enter_context), strict=True))
+        return Ranks(self.url, [self._kept[index] for index in range(size)])
+
+    def _is_alive(self, index):
+        return index in self._kept and psutil.pid_exists(self._kept[index].pid)
 
     def fresh(self, indices, env=None):
         """Processes for this test alone, to be killed or spoiled."""
@@ -59,9 +66,22 @@ class Rig:
 
     def tidy(self, everything):
         self._fresh.close()
-        while everything and self._kept:
-            with self._kept.pop():
-                pass
+        if everything:
+            self._kept.clear()
+            self._all_kept.close()
+        for index in filter(self._is_alive, self._kept):
+            _skip_unread_results(self._kept[index])
+            if self._kept[index].call(machine.has_abandoned_threads):
+                self._kept[index].kill()
+
+
+def _skip_unread_results(process):
+    process.start(str, "caught up")
+    for _ in range(5):
+        with contextlib.suppress(Exception):
+            if process.result() == "caught up":
+                return
+    raise AssertionError(f"process {process.pid} does not answer")
 
 
 @pytest.fixture(scope="session")
@@ -100,4 +120,5 @@ def standin_rig(request, rigs):
 
 @pytest.fixture
 def real_rig(request, rigs):
+    """For a test, marked `gpu`, that only hardware can run."""
     yield from _rig(request, rigs, "real")

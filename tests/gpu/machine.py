@@ -1,7 +1,9 @@
 """What the tests do inside a rank process, on a real GPU or a stand-in."""
 
 import contextlib
+import ctypes
 import os
+import threading
 import time
 
 import numpy as np
@@ -83,6 +85,29 @@ def busy(stream):
 _lent = []  # the kernel may look at its flag after the block
 
 
+def contexts():
+    """The devices on which this process has a context."""
+    cuda, found = ctypes.CDLL("libcuda.so.1"), set()
+    count, handle, flags, active = (ctypes.c_int() for _ in range(4))
+    assert cuda.cuDeviceGetCount(ctypes.byref(count)) == 0
+    for each in range(count.value):
+        assert cuda.cuDeviceGet(ctypes.byref(handle), each) == 0
+        assert cuda.cuDevicePrimaryCtxGetState(handle, ctypes.byref(flags), ctypes.byref(active)) == 0
+        if active.value:
+            found.add(each)
+    return found
+
+
+def gpu_threads():
+    return [thread for thread in threading.enumerate() if thread.name.startswith("pgcomm-gpu")]
+
+
+def has_abandoned_threads():
+    for thread in gpu_threads():
+        thread.join(0.5)
+    return bool(gpu_threads())
+
+
 def until(condition):
     """Wait for what another thread is about to do."""
     deadline = time.monotonic() + 30
@@ -115,7 +140,3 @@ class InterfaceOnly:
         self.array = array
         interface = array.__cuda_array_interface__
         self.__cuda_array_interface__ = interface | {"stream": stream and stream.ptr} | changes
-
-
-def set_variable(name, value):
-    os.environ[name] = value

@@ -2,6 +2,7 @@
 
 import contextlib
 import types
+from importlib.util import find_spec
 from unittest import mock
 
 import ml_dtypes
@@ -140,7 +141,17 @@ class Handle(int):
         return 0, int(self)
 
 
+def has_torch_for_this_machine():
+    if find_spec("torch") is None:
+        return False
+    import torch
+
+    return torch.cuda.is_available() == machine.real
+
+
 def test_torch_tensors(rig):
+    if not rig.ranks(1)[0].call(has_torch_for_this_machine):
+        pytest.skip("needs torch: with CUDA on a GPU, and without on the stand-in")
     rig.ranks(2).run(tensors)
 
 

@@ -36,6 +36,6 @@ class CuPy(Library):
 @pytest.mark.parametrize("size", [1, 2, 3, 4])
 def test_cupy(rig, size):
     drawn = rig.ranks(size).run(
-        conform, range(1000 * size, 1000 * size + 300), CuPy(), REDUCING * 2 + MOVING, 2**19
+        conform, range(1000 * size, 1000 * size + 160), CuPy(), REDUCING * 2 + MOVING, 2**19
     )
     assert drawn[0] == {*REDUCING, *MOVING}

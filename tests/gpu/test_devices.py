@@ -10,8 +10,9 @@ import numpy as np
 import pytest
 
 import pgcomm
-from tests.gpu import machine, standin
+from tests.gpu import machine
 from tests.gpu.machine import down, up
+from tests.support.logs import captured
 from tests.support.ranks import Ranks
 
 
@@ -62,11 +63,11 @@ def from_a_thread_with_no_device(g):
     with ThreadPoolExecutor(1) as thread:
         current = thread.submit(call).result()
     g.close()
-    return current, standin.contexts() - {machine.device}, down(x)[0, 0]
+    return current, machine.contexts() - {machine.device}, down(x)[0, 0]
 
 
-def test_no_context_is_made_on_another_gpu(standin_rig, url):
-    group = Ranks(url, standin_rig.fresh(range(2)))
+def test_no_context_is_made_on_another_gpu(rig):
+    group = Ranks(rig.url, rig.fresh(range(2)))
     assert group.run(from_a_thread_with_no_device) == [(0, set(), 8)] * 2
 
 
@@ -94,14 +95,22 @@ def test_two_ranks_on_one_gpu_are_named_with_the_remedy(rig, url):
         )
 
 
-def test_two_ranks_may_share_a_gpu_if_nccl_was_told_so(standin_rig, url):
-    pair = Ranks(url, standin_rig.fresh([0, 0]))
-    for rank, process in enumerate(pair):
-        process.call(machine.set_variable, "NCCL_HOSTID", f"host {rank}")
-    assert pair.run(one_sum) == [2, 2]
-    for process in pair:
-        process.call(machine.set_variable, "NCCL_HOSTID", "one host")
-        process.call(machine.set_variable, "NCCL_MULTI_RANK_GPU_ENABLE", "1")
+def nccl_version():
+    from cupy.cuda import nccl
+
+    return nccl.get_version()
+
+
+def test_two_ranks_may_share_a_gpu_if_nccl_takes_them_for_two_hosts(rig):
+    settings = [{"NCCL_HOSTID": f"host {rank}", "NCCL_SOCKET_IFNAME": "lo"} for rank in range(2)]
+    assert Ranks(rig.url, [rig.fresh([0], each)[0] for each in settings]).run(one_sum) == [2, 2]
+
+
+def test_two_ranks_may_share_a_gpu_if_nccl_is_told_to_allow_it(rig):
+    settings = {"NCCL_HOSTID": "one host", "NCCL_MULTI_RANK_GPU_ENABLE": "1", "NCCL_MAX_CTAS": "4"}
+    pair = Ranks(rig.url, rig.fresh([0, 0], settings))
+    if pair[0].call(nccl_version) < 23000:
+        pytest.skip("NCCL_MULTI_RANK_GPU_ENABLE needs NCCL 2.30")
     assert pair.run(one_sum) == [2, 2]
 
 
@@ -114,18 +123,13 @@ def test_different_nccl_versions_are_named_with_the_remedy(standin_rig, url):
 
 
 async def logged(g):
-    records = []
-    handler, log = logging.Handler(), logging.getLogger("pgcomm")
-    handler.emit = lambda record: records.append(record.getMessage())
-    log.addHandler(handler)
+    log = logging.getLogger("pgcomm")
     log.setLevel(logging.INFO)
-    try:
+    with captured() as lines:
         await one_sum(g)
         await one_sum(g)
-    finally:
-        log.removeHandler(handler)
-        log.setLevel(logging.NOTSET)
-    return records
+    log.setLevel(logging.NOTSET)
+    return list(lines.queue)
 
 
 def test_a_new_communicator_is_logged_once(standin_rig):

@@ -220,10 +220,10 @@ def restore_a_device_number():
         with cupy.cuda.Device(machine.device):
             pass
 
-    before = standin.contexts()
+    before = machine.contexts()
     with ThreadPoolExecutor(1) as thread:
         thread.submit(visit).result()
-    return before, standin.contexts()
+    return before, machine.contexts()
 
 
 def test_the_accidental_context_on_gpu_0_is_seen(standin_rig):

@@ -13,7 +13,7 @@ from pathlib import Path
 
 DEVICES = 8
 _SOURCES = Path(__file__).parent
-_PASS, _STALL, _FAIL, _DIE = range(4)
+_PASS, _STALL, _FAIL = range(3)
 
 _cuda = None
 _nccl = None
@@ -33,6 +33,13 @@ def build(directory):
 def environment(directory):
     """For processes that load the libraries from `directory`, and meet and note violations there."""
     return {"STANDIN_DIR": str(directory)}
+
+
+def command_environment(environment):
+    """For a command, and all Python processes that it starts, which then install the stand-ins by
+    themselves."""
+    paths = [_SOURCES / "startup", _SOURCES.parents[2], *filter(None, [os.environ.get("PYTHONPATH")])]
+    return environment | {"PYTHONPATH": os.pathsep.join(map(str, paths))}
 
 
 def take_violations(directory=None):
@@ -64,13 +71,13 @@ def install():
 
 
 def _redirect_runtime():
-    """CuPy reaches the CUDA runtime through a table that cuda-bindings exports: repoint its entries."""
-    from cuda.bindings import cyruntime
+    """CuPy reaches CUDA and NVRTC through tables that cuda-bindings exports: repoint their entries."""
+    from cuda.bindings import cynvrtc, cyruntime
 
     set_pointer = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.c_void_p)(
         ("PyCapsule_SetPointer", ctypes.pythonapi)
     )
-    for name, capsule in cyruntime.__pyx_capi__.items():
+    for name, capsule in (cyruntime.__pyx_capi__ | cynvrtc.__pyx_capi__).items():
         set_pointer(capsule, ctypes.cast(getattr(_cuda, name, None) or _stub(name), ctypes.c_void_p))
 
 
@@ -135,9 +142,9 @@ def spinning_kernels():
     return _armed("kernel", _FAIL, 1)
 
 
-def die_at(point):
-    """This process is killed when it reaches `point`."""
-    _cuda.standinArm(point.encode(), _DIE, 0)
+def stick_at(point):
+    """The same as `stalling` or, for "kernel", `spinning_kernels`, to the end of the process."""
+    _cuda.standinArm(point.encode(), _FAIL if point == "kernel" else _STALL, 1)
 
 
 @contextlib.contextmanager
@@ -152,11 +159,6 @@ def busy(stream):
 def visits(point):
     """How often `point` has been reached."""
     return _cuda.standinVisits(point.encode())
-
-
-def contexts():
-    """The devices on which this process has created a context."""
-    return {device for device in range(DEVICES) if _cuda.standinContexts() >> device & 1}
 
 
 def handles():

@@ -69,7 +69,8 @@ int bind_context(void) {
 }
 
 int cudaGetDeviceCount(int *count) {
-    *count = DEVICES;
+    const char *wanted = getenv("STANDIN_DEVICES");
+    *count = wanted ? atoi(wanted) : DEVICES;
     return OK;
 }
 
@@ -109,6 +110,12 @@ int cuDriverGetVersion(int *version) {
     return OK;
 }
 
+int nvrtcVersion(int *major, int *minor) {
+    *major = 12;
+    *minor = 9;
+    return OK;
+}
+
 int cuGetErrorName(int code, const char **name) {
     *name = code == 700 ? "CUDA_ERROR_ILLEGAL_ADDRESS" : "CUDA_ERROR_UNKNOWN";
     return OK;
@@ -138,6 +145,11 @@ int cuDevicePrimaryCtxRetain(intptr_t *primary, int handle) {
     if (handle < DEVICE_HANDLE) return INVALID_DEVICE;
     contexts |= 1 << (handle - DEVICE_HANDLE);
     *primary = CONTEXT_HANDLE + handle - DEVICE_HANDLE;
+    return OK;
+}
+
+int cuDevicePrimaryCtxGetState(int handle, unsigned *flags, int *active) {
+    *active = contexts >> (handle - DEVICE_HANDLE) & 1;
     return OK;
 }
 
@@ -557,5 +569,4 @@ int standinLaunchPoint(const char *name, void *handle) {
     return OK;
 }
 
-int standinContexts(void) { return contexts; }
 int standinHandles(void) { return handles; }

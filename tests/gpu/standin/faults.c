@@ -2,14 +2,12 @@
 #include "standin.h"
 
 #include <pthread.h>
-#include <signal.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <unistd.h>
 
-enum Action { PASS, STALL, FAIL, DIE };
+enum Action { PASS, STALL, FAIL };
 
 typedef struct {
     char name[32];
@@ -48,7 +46,6 @@ int fault_point(const char *name) {
     Point *point = find_point(name);
     point->visits++;
     while (point->action == STALL) pthread_cond_wait(&rearmed, &lock);
-    if (point->action == DIE) kill(getpid(), SIGKILL);
     int code = point->action == FAIL ? point->code : 0;
     pthread_mutex_unlock(&lock);
     return code;
