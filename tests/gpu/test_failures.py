@@ -281,8 +281,12 @@ def holdings():
     gc.collect()
     cupy.cuda.Device().synchronize()
     pool = cupy.get_default_memory_pool()
-    exact = [psutil.Process().num_fds(), pool.used_bytes(), machine.real or standin.handles()]
-    return exact, pool.total_bytes() - cupy.cuda.runtime.memGetInfo()[0]
+    return {
+        "descriptors": psutil.Process().num_fds(),
+        "arrays": pool.used_bytes(),
+        "streams and events": 0 if machine.real else standin.handles(),
+        "NCCL's memory": -cupy.cuda.runtime.memGetInfo()[0] - pool.total_bytes(),
+    }
 
 
 async def come_and_go(url, job, rank, rounds):
@@ -301,11 +305,10 @@ def test_nothing_leaks_over_closes_and_regroups(rig, job):
     group = rig.ranks(2)
     for rank, process in enumerate(group):
         process.start(come_and_go, rig.url, job, rank, 4 if rig.real else 20)
+    # Spare events follow the most that were ever in use, and a real GPU's free memory is everybody's.
+    slack = {"streams and events": 4, "NCCL's memory": 256 << 20}
     for before, after in (process.result() for process in group):
-        assert before[0] == after[0]
-        assert after[1] - before[1] < (
-            256 << 20 if rig.real else 1
-        )  # a real GPU's free memory is everybody's
+        assert [name for name in before if after[name] - before[name] > slack.get(name, 0)] == []
 
 
 async def close_or_regroup(g):

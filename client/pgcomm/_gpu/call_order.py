@@ -96,7 +96,7 @@ class CallOrder:
         breaches.append(
             Disagreement(
                 peer,
-                {"operation": ours, field: f"{ours} before {theirs}"},
+                ({"operation": ours, field: f"{ours} before {theirs}"}, site),
                 ({"operation": theirs, field: f"{theirs} before {ours}"}, their_site),
             )
         )
