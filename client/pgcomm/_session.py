@@ -3,7 +3,6 @@
 import asyncio
 import math
 import os
-import random
 from collections.abc import Callable
 from dataclasses import dataclass
 from time import monotonic
@@ -14,19 +13,18 @@ from pgcomm._background import Background
 from pgcomm._connection import HELLO_ID, Connection
 from pgcomm._errors import Error, LimitError, ServerError, from_ending, from_refusal, restate
 from pgcomm._log import log
+from pgcomm._search import BACKOFF, Found, Search, jitter
 from pgcomm._settings import Target
 from pgproto import messages as m
-from pgproto.errors import Code, ProtocolError
+from pgproto.address import Address
+from pgproto.errors import ProtocolError
 from pgproto.framing import encode
-from pgproto.text import printable
 
 M = TypeVar("M", bound=m.Message)
 
 GRACE = 2.0  # for the daemon to confirm a withdrawal or a goodbye
-BACKOFF = (0.02, 1.0)  # between attempts to connect: the first pause and the longest
+SUSPICION = 1.0  # silence after which a client with standbys sends a heartbeat, and then looks for them
 MOST_PENDING = 50_000  # request ids in a hello, which has a limit on its size
-# The global generator is the application's, and often seeded alike on all ranks.
-_jitter = random.SystemRandom()
 
 
 @dataclass(slots=True)
@@ -56,9 +54,9 @@ class Session:
         self._pending: dict[int, Request] = {}
         self._to_acknowledge: list[int] = []
         self._connection: Connection | None = None
-        self._trouble = "no answer"
+        self._search = Search(target, self._hello, self._receive)
         self._opened: asyncio.Future[None] = self.background.loop.create_future()
-        self._closed = False
+        self._closed = self._set_ephemeral = False
         self._keeper = self.background.spawn(self._keep_connected())
 
     @property
@@ -85,9 +83,7 @@ class Session:
 
     def unreachable(self) -> ServerError:
         advice = "" if self._opened.done() else ". Start pgserver there, or correct the address (PGCOMM_URL)"
-        return ServerError(
-            f"cannot reach the daemon at {self.address}: {self._trouble}{advice}", address=self.address
-        )
+        return ServerError(f"cannot reach the daemon at {self._search}{advice}", address=self.address)
 
     def notify(self, message: m.Message) -> None:
         """Send a notice, which has no reply and is lost if there is no connection."""
@@ -97,6 +93,7 @@ class Session:
     def send(self, message: m.Message) -> Request:
         request_id = self._issued = self._issued + 1
         frame = encode(request_id, message)
+        self._set_ephemeral |= getattr(message, "ephemeral", False)
         request = Request(request_id, frame, message.once, self.background.loop.create_future())
         if self.failure is not None:
             request.reply.set_result(restate(self.failure))
@@ -201,42 +198,59 @@ class Session:
             self.on_failure(error)
 
     async def _keep_connected(self) -> None:
-        pause, warn_at = BACKOFF[0], monotonic() + 5
+        addresses = self.target.addresses
         while self.failure is None:
-            for address in self.target.addresses:
-                connection = Connection(self._receive)
-                self.address = str(address)
-                try:
-                    greeting = await connection.open(address, self._hello(), self.target.trusted)
-                except (OSError, ProtocolError) as error:
-                    self._trouble = _sockets.describe(error)
-                    if isinstance(error, ProtocolError) and not self._opened.done():
-                        return self._fail(self.unreachable())
-                    continue
-                try:
-                    if isinstance(greeting, m.Refused) and self._may_pass(greeting):
-                        self._trouble = printable(greeting.message)
-                        continue
-                    if not isinstance(greeting, m.Welcome):
-                        refused = (
-                            greeting if isinstance(greeting, m.Refused) else m.Refused("", greeting.kind)
-                        )
-                        return self._fail(from_refusal(refused, self.address), quietly=self._closed)
-                    await self._use(connection, greeting)
-                finally:
-                    self._connection = None
-                    connection.abort()
-                pause, warn_at = BACKOFF[0], monotonic() + 5
-                break
-            if monotonic() > warn_at:
-                log.warning("%s. Still trying", self.unreachable())
-                warn_at = monotonic() + 30
-            await asyncio.sleep(pause * _jitter.uniform(0.5, 1.0))
-            pause = min(2 * pause, BACKOFF[1], self.target.liveness / 4)
+            try:
+                address, connection, greeting = await self._find(addresses)
+            except ProtocolError:
+                return self._fail(self.unreachable())
+            self.address = str(address)
+            standbys = [other for other in addresses if other != address]
+            lookout = self.background.spawn(self._look_out(connection, standbys))
+            try:
+                if not isinstance(greeting, m.Welcome):
+                    refused = greeting if isinstance(greeting, m.Refused) else m.Refused("", greeting.kind)
+                    return self._fail(from_refusal(refused, self.address), quietly=self._closed)
+                await self._use(connection, greeting)
+            finally:
+                self._connection = None
+                connection.abort()
+                lookout.cancel()
+            self._search.troubles[address] = _sockets.describe(connection.lost.result())
+            addresses = [*standbys, address]
+            await asyncio.sleep(BACKOFF[0] * jitter.uniform(0.5, 1.0))
 
-    def _may_pass(self, refused: m.Refused) -> bool:
-        """A new client is told of a limit at once. One that has work under way waits for its place."""
-        return refused.code == Code.UNAVAILABLE or (refused.code == Code.LIMIT and self._opened.done())
+    async def _find(self, addresses: list[Address]) -> Found:
+        async def warn() -> None:
+            await asyncio.sleep(5)
+            while True:
+                log.warning("%s. Still trying", self.unreachable())
+                await asyncio.sleep(30)
+
+        warning = self.background.spawn(warn())
+        try:
+            return await self._search.find(addresses)
+        finally:
+            warning.cancel()
+
+    async def _look_out(self, connection: Connection, standbys: list[Address]) -> None:
+        """A frozen daemon or a lost host closes nothing. It is left as soon as another one serves."""
+
+        async def leave_for_a_standby() -> None:
+            (await self._search.find(standbys)).connection.abort()
+            connection.abort(TimeoutError())
+
+        while standbys:
+            await asyncio.sleep(SUSPICION * jitter.uniform(0.5, 1.0))
+            if self._pending and monotonic() - connection.heard > SUSPICION:
+                answer = self.send(m.Heartbeat()).reply
+                await wait_for(answer, SUSPICION)
+                if not answer.done():
+                    leaving = self.background.spawn(leave_for_a_standby())
+                    try:
+                        await wait_for(answer, math.inf)
+                    finally:
+                        leaving.cancel()
 
     def _hello(self) -> m.Hello:
         target, instance = self.target, self.welcome.instance if self._opened.done() else None
@@ -247,12 +261,12 @@ class Session:
         )
 
     async def _use(self, connection: Connection, welcome: m.Welcome) -> None:
-        self.welcome, self._connection, self._trouble = welcome, connection, "no answer"
+        self.welcome, self._connection = welcome, connection
         self._to_acknowledge = []
         if not self._opened.done():
             self.local_host, self.remote_host = connection.local_host, connection.remote_host
             self._opened.set_result(None)
-        if welcome.lapsed:
+        if welcome.lapsed and self._set_ephemeral:
             log.warning("the daemon did not hear from this client in time, and dropped its ephemeral keys")
         for request in self._pending.values():
             connection.write(request.frame)
@@ -260,7 +274,6 @@ class Session:
                 self.notify(m.Withdraw(request.id))
         connection.listen()
         await self._beat(connection)
-        self._trouble = _sockets.describe(connection.lost.result())
 
     async def _beat(self, connection: Connection) -> None:
         """Send heartbeats until the connection is lost, or has been silent for three of them."""
@@ -268,7 +281,7 @@ class Session:
         beat, unanswered = None, 0
         while not connection.lost.done():
             heard, unsent = connection.heard, connection.unsent
-            await wait_for(connection.lost, interval * _jitter.uniform(0.8, 1.0))
+            await wait_for(connection.lost, interval * jitter.uniform(0.8, 1.0))
             # A heartbeat may be behind a large request. While that moves, the daemon is there.
             still = connection.heard == heard and connection.unsent >= unsent
             unanswered = unanswered + 1 if still and beat and not beat.reply.done() else 0
