@@ -43,6 +43,7 @@ class Keeper:
         self._held: dict[Connection, None] = {}
         self._wake = asyncio.Event()
         self._superseded: str | None = None
+        storage.on_waiting = self._explain_wait
 
     def ticket(self) -> int:
         daemon = self._shell.daemon
@@ -91,6 +92,9 @@ class Keeper:
         self.loaded.set()
         log.info("loaded %s: %d jobs, %d clients", self._storage, len(daemon.jobs), len(daemon.sessions))
         return daemon
+
+    def _explain_wait(self, why: str) -> None:
+        self._shell.daemon.unavailable = why
 
     def _step_down(self, cause: str) -> None:
         if self._superseded is None:
@@ -148,7 +152,7 @@ class Keeper:
             await self._storage.commit(batch)
         except (StorageFull, Superseded):
             counters.failed_commits += 1
-            if self._awaited >= self._taken:
+            if self._superseded is None and self._awaited >= self._taken:
                 self._awaited = self._taken + 1
             raise
         finally:

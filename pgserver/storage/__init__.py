@@ -20,6 +20,9 @@ class Storage(ABC):
     shared: ClassVar[bool] = False
     """Whether daemons take turns at it, so that `open` may wait while this one stands by."""
 
+    on_waiting: Callable[[str], None] = staticmethod(lambda why: None)
+    """Set by the daemon. While `open` waits, it says here what clients are told."""
+
     @staticmethod
     @abstractmethod
     def add_flags(parser: argparse.ArgumentParser) -> None: ...
@@ -43,6 +46,10 @@ class Storage(ABC):
 
         An empty batch only confirms that this is still the writer. Raises StorageFull or Superseded.
         """
+
+    async def snapshot(self) -> Mapping[bytes, bytes]:
+        """All records at one moment, without `open` and beside a running daemon. May raise StartError."""
+        raise NotImplementedError
 
     @property
     def certain(self) -> bool:
