@@ -6,7 +6,7 @@ COPY pyproject.toml README.md LICENSE ./
 COPY proto proto
 COPY pgserver pgserver
 COPY client client
-RUN python -m venv /opt/pgcomm && /opt/pgcomm/bin/pip install --no-cache-dir .
+RUN python -m venv /opt/pgcomm && /opt/pgcomm/bin/pip install --no-cache-dir ".[etcd]"
 
 FROM python:3.11-slim
 COPY --from=build /opt/pgcomm /opt/pgcomm

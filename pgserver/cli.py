@@ -15,7 +15,7 @@ import uvloop
 
 from pgproto.address import Address, TlsAddress, is_loopback
 from pgproto.text import printable
-from pgserver import logs, tls
+from pgserver import backup, logs, tls
 from pgserver.core.access import Access
 from pgserver.flags import parse_flags
 from pgserver.service import StartError
@@ -37,7 +37,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     gc.set_threshold(50_000, 10, 10)  # a barrier's requests all live until its end: looking at them is waste
     sys.setswitchinterval(0.0002)  # storage's thread needs the GIL for a moment, several times a commit
     try:
-        uvloop.run(_serve(options))
+        uvloop.run(backup.run(options, _storage(options)) if backup.wanted(options) else _serve(options))
     except StartError as error:
         if options.log_format == "text":
             print(f"pgserver: {printable(str(error))}", file=sys.stderr)

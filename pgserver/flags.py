@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 import pgproto
 from pgproto.address import Address, parse_address
 from pgproto.limits import DEFAULT_HOST, DEFAULT_PORT
-from pgserver import logs
+from pgserver import backup, logs
 from pgserver.core.limits import Limits
 from pgserver.services import SERVICES, STORAGES
 
@@ -36,7 +36,7 @@ def parse_flags(argv: Sequence[str], environment: Mapping[str, str]) -> argparse
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="pgserver",
-        usage="%(prog)s [--listen HOST:PORT] [--state PATH] [--token-file FILE] [...]",
+        usage="%(prog)s [--listen HOST:PORT] [--state PATH | --etcd URL,...] [--token-file FILE] [...]",
         description="The daemon at which pgcomm ranks meet.",
         epilog="Each flag has a variable: --token-file is PGSERVER_TOKEN_FILE. The flag wins.",
         allow_abbrev=False,
@@ -58,6 +58,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--tls-key", metavar="FILE", help="its private key, unless that is in the same file")
     add("--log-format", type=str.lower, choices=logs.FORMATTERS, default="text", help="(default: text)")
     add("--log-level", type=str.lower, choices=logs.LEVELS, default="info", help="(default: info)")
+    backup.add_flags(parser)
     for service in SERVICES:
         service.add_flags(parser)
     group = parser.add_argument_group("limits")

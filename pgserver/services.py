@@ -3,6 +3,7 @@
 from pgserver.native import NativeService
 from pgserver.service import Service
 from pgserver.storage import Storage
+from pgserver.storage.etcd import EtcdStorage
 from pgserver.storage.sqlite import SqliteStorage
 from pgserver.torchstore.service import TorchService
 from pgserver.unused import ExitWhenUnused
@@ -17,4 +18,5 @@ SERVICES: list[type[Service]] = [
 
 STORAGES: list[type[Storage]] = [
     SqliteStorage,
+    EtcdStorage,
 ]

@@ -11,14 +11,20 @@ FIRST_BYTE = 0x16
 
 def load_context(certificate: str, key: str | None) -> ssl.SSLContext:
     """Raises StartError."""
-
-    def no_password() -> bytes:
-        raise StartError("the TLS key is encrypted: give one without a password")
-
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     context.minimum_version = ssl.TLSVersion.TLSv1_2
     context.options |= ssl.OP_NO_RENEGOTIATION
     context.num_tickets = 0
+    load_certificate(context, certificate, key)
+    return context
+
+
+def load_certificate(context: ssl.SSLContext, certificate: str, key: str | None) -> None:
+    """Raises StartError."""
+
+    def no_password() -> bytes:
+        raise StartError("the TLS key is encrypted: give one without a password")
+
     files = f"the TLS certificate {certificate} and key {key or certificate}"
     try:
         context.load_cert_chain(certificate, key, no_password)
@@ -27,7 +33,6 @@ def load_context(certificate: str, key: str | None) -> ssl.SSLContext:
         raise StartError(f"cannot use {files}: {cause}") from None
     except OSError as error:
         raise StartError(f"cannot read {files}: {error.strerror}") from None
-    return context
 
 
 class Tls:

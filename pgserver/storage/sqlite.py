@@ -61,8 +61,16 @@ class SqliteStorage(Storage):
         return cls(options.state) if options.state else None
 
     async def open(self, superseded: Callable[[str], None]) -> Mapping[bytes, bytes]:
+        return await self._load(self._lock_and_read)
+
+    async def snapshot(self) -> Mapping[bytes, bytes]:
+        if not self._path.exists():
+            raise StartError(f"cannot open {self}: there is no such file")
+        return await self._load(self._read)
+
+    async def _load(self, read: Callable[[], dict[bytes, bytes]]) -> dict[bytes, bytes]:
         try:
-            return await asyncio.wrap_future(self._thread.submit(self._read))
+            return await asyncio.wrap_future(self._thread.submit(read))
         except OSError as error:
             raise StartError(f"cannot open {self}: {error.strerror}") from None
         except sqlite3.OperationalError as error:
@@ -90,11 +98,15 @@ class SqliteStorage(Storage):
         except BlockingIOError:
             raise StartError(f"cannot use {self}: another pgserver is using it") from None
 
-    def _read(self) -> dict[bytes, bytes]:
+    def _lock_and_read(self) -> dict[bytes, bytes]:
         if self._lock is None:
             self._take_lock()
+        return self._read()
+
+    def _read(self) -> dict[bytes, bytes]:
         # Read-only, so that not even a checkpoint touches a file that is then refused.
         with contextlib.closing(sqlite3.connect(f"{self._path.as_uri()}?mode=ro", uri=True)) as reader:
+            reader.execute("BEGIN")  # one moment, even if a daemon is writing
             application, version, tables = reader.execute(
                 "SELECT *, (SELECT count(*) FROM sqlite_master) "
                 "FROM pragma_application_id, pragma_user_version"

@@ -35,7 +35,7 @@ class Site:
             path: Response((folder / name).read_bytes(), kind) for path, (name, kind) in _FILES.items()
         }
         # Probes come with no token, under any host name, and often without TLS.
-        self._probes: dict[str, Route] = {"/healthz": self._health}
+        self._probes: dict[str, Route] = {"/healthz": self._health, "/readyz": self._readiness}
         self._routes: dict[str, Route] = {"/metrics": self._scrape, "/status": self._status}
         self._routes |= dict.fromkeys(self._files, self._file)
 
@@ -53,7 +53,7 @@ class Site:
             complaint = "a daemon on loopback without tokens answers only to localhost or a numeric address"
             raise HttpError(HTTPStatus.FORBIDDEN, complaint)
         if request.path not in self._routes:
-            raise HttpError(HTTPStatus.NOT_FOUND, "not found: try /, /status, /metrics or /healthz")
+            raise HttpError(HTTPStatus.NOT_FOUND, "not found: try /, /status, /metrics, /healthz or /readyz")
         self._routes[request.path](request, conversation)
 
     def _rights(self, request: Request) -> Rights:
@@ -70,6 +70,12 @@ class Site:
         else:
             text = "ok, but writes are refused" if self._shell.trouble else "ok"
         conversation.respond(Response(f"{text}\n".encode()))
+
+    def _readiness(self, request: Request, conversation: HttpConversation) -> None:
+        """For a load balancer: 200 from the active daemon alone."""
+        if not self._shell.serving:
+            raise HttpError(HTTPStatus.SERVICE_UNAVAILABLE, "standing by")
+        conversation.respond(Response(b"active\n"))
 
     def _file(self, request: Request, conversation: HttpConversation) -> None:
         conversation.respond(self._files[request.path])

@@ -21,7 +21,7 @@ OLDEST_KUBERNETES = "1.27"
 
 
 def manifests():
-    paths = [path for path in DEPLOY.glob("kubernetes/**/*.yaml") if path.name != "kustomization.yaml"]
+    paths = [path for path in DEPLOY.glob("kubernetes*/*.yaml") if path.name != "kustomization.yaml"]
     return [manifest for path in paths for manifest in yaml.safe_load_all(path.read_text())]
 
 
