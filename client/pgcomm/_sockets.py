@@ -44,6 +44,24 @@ async def dial_at(family: int, where: str | tuple[object, ...], patience: float)
     return sock
 
 
+def keep_alive(sock: socket.socket, patience: float) -> socket.socket:
+    """Make a connection fail once the other kernel has not answered for about `patience` seconds.
+
+    Otherwise an end that only listens never learns that the other end has dropped it. A busy or frozen
+    process is not affected, because its kernel answers.
+    """
+    if sock.family != socket.AF_UNIX:
+        pause = max(1, int(min(patience, 3600) / 4))
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        for option, value in [
+            (socket.TCP_KEEPIDLE, pause),
+            (socket.TCP_KEEPINTVL, pause),
+            (socket.TCP_KEEPCNT, 4),
+        ]:
+            sock.setsockopt(socket.IPPROTO_TCP, option, value)
+    return sock
+
+
 def describe(error: BaseException) -> str:
     """The cause of a network error, in a few words."""
     if isinstance(error, socket.gaierror):

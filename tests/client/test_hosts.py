@@ -71,3 +71,13 @@ def test_a_wrong_advertised_address_is_named(network, spawn):
     for error in group.errors(reduce_once):
         assert (type(error).__name__, error.ends) == ("TransportError", [0, 1])
         assert f"cannot connect to {network.ipv4[0]}:" in str(error) and "PGCOMM_ADVERTISE" in str(error)
+
+
+def test_a_connection_that_only_one_end_believes_in_is_found_out(network, spawn):
+    group = Ranks(f"{network.ipv4[0]}:{network.port}", [spawn(namespace=host) for host in network.hosts[1:]])
+    network.block(1, [2], spared="syn")
+    try:
+        errors = group.errors(reduce_once, liveness=3, timeout=600)
+    finally:
+        network.heal(1)
+    assert [(type(error).__name__, error.ends) for error in errors] == [("TransportError", [0, 1])] * 2

@@ -8,15 +8,16 @@ from hypothesis import strategies as st
 from pgproto import messages as m
 from pgproto.framing import Frame
 from pgproto.layout import from_blocks
-from pgserver.core.daemon import Daemon
+from tests.support import core
 
 
-class World:
+class World(core.World):
+    """With processes that do only what the test says, and a record of all that they were sent."""
+
     def __init__(self):
-        self.now = 1000.0
-        self.daemon = Daemon(self.now, bytes(32))
         self.transcript = []
         self._pids = itertools.count(100)
+        super().__init__()
 
     def process(self, machine=None):
         return Process(self, next(self._pids), machine)
@@ -25,20 +26,6 @@ class World:
         processes = [self.process().join(rank=rank, size=size) for rank in range(size)]
         assert all(process.formed for process in processes)
         return processes
-
-    def wait(self, seconds):
-        end = self.now + seconds
-        while (due := self.daemon.clock.next_deadline) <= end:
-            self.now = max(self.now, due)
-            self.daemon.tick(self.now)
-            self.flush()
-        self.now = end
-
-    def flush(self):
-        while self.daemon.outbox:
-            connection, request_id, message = self.daemon.outbox.popleft()
-            self.transcript.append((connection.pid, request_id, message))
-            connection.deliver(request_id, message)
 
 
 class Process:
@@ -68,6 +55,7 @@ class Process:
         return self
 
     def deliver(self, request_id, message):
+        self.world.transcript.append((self.pid, request_id, message))
         self.connected &= message is not None
         self.inbox.append(message)
         if isinstance(message, m.Inquire) and self.awake:

@@ -54,15 +54,18 @@ class Network:
         """Goes before a command, to run it on a host."""
         return ["ip", "netns", "exec", self.hosts[index]]
 
-    def block(self, index, others, verdict="drop"):
-        """Stop TCP between a host and some others: `drop` it, or `reject with tcp reset`."""
+    def block(self, index, others, verdict="drop", spared="rst"):
+        """Stop TCP between a host and some others: `drop` it, or `reject with tcp reset`.
+
+        Packets with the flag `spared` pass.
+        """
         addresses = ", ".join(self.ipv4[other] for other in others)
         rules = f"""
             add table inet faults
             add chain inet faults in {{ type filter hook input priority 0; }}
             add chain inet faults out {{ type filter hook output priority 0; }}
-            add rule inet faults in ip saddr {{ {addresses} }} tcp flags & rst == 0 {verdict}
-            add rule inet faults out ip daddr {{ {addresses} }} tcp flags & rst == 0 {verdict}
+            add rule inet faults in ip saddr {{ {addresses} }} tcp flags & {spared} == 0 {verdict}
+            add rule inet faults out ip daddr {{ {addresses} }} tcp flags & {spared} == 0 {verdict}
         """
         subprocess.run([*self.prefix(index), "nft", "-f", "-"], input=rules, text=True, check=True)
 

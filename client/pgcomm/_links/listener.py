@@ -86,7 +86,7 @@ class Listener:
         if endpoint.machine is not None and endpoint.machine == self.endpoint.machine:
             with contextlib.suppress(OSError):
                 return await _sockets.dial_at(socket.AF_UNIX, _unix_name(endpoint.listener), patience)
-        return await _sockets.dial(*self.route(endpoint), patience)
+        return _sockets.keep_alive(await _sockets.dial(*self.route(endpoint), patience), self.patience)
 
     async def greeting(self, sock: socket.socket, endpoint: m.Endpoint) -> bytes:
         """The nonce of the process at the other end, if that is `endpoint`'s. Raises OSError."""
@@ -154,7 +154,7 @@ class Listener:
             with contextlib.suppress(OSError):
                 async with asyncio.timeout(2 * self.patience):
                     sock.send(MAGIC + self.endpoint.listener + nonce, socket.MSG_NOSIGNAL)
-                    kept = await self._visitor(sock, nonce)
+                    kept = await self._visitor(_sockets.keep_alive(sock, self.patience), nonce)
         finally:
             if not kept:
                 sock.close()
