@@ -13,6 +13,7 @@ import argparse
 import asyncio
 import contextlib
 import copy
+import gc
 from concurrent.futures import ThreadPoolExecutor
 
 from aiohttp import web
@@ -56,6 +57,7 @@ class Service:
 
 async def serve(args: argparse.Namespace) -> None:
     service = Service(Embedder(args.model))
+    gc.freeze()  # a full collection over all that transformers has loaded would stall the loop
     application = web.Application()
     application.router.add_get("/similarity", service.similarity)
     application.router.add_get("/version", service.version)

@@ -17,7 +17,7 @@ T = TypeVar("T")
 Script = Generator[Awaitable[Any], Any, T]
 
 
-async def run(script: Script[T]) -> T:
+async def run(script: Script[T], blocking: bool = False) -> T:
     resume: Any = script.send
     outcome: Any = None
     while True:
@@ -26,7 +26,7 @@ async def run(script: Script[T]) -> T:
         except StopIteration as stop:
             return stop.value  # type: ignore[no-any-return]
         try:
-            resume, outcome = script.send, await awaited
+            resume, outcome = script.send, awaited.wait() if blocking else await awaited
         except GeneratorExit:
             raise
         except BaseException as error:
@@ -34,18 +34,12 @@ async def run(script: Script[T]) -> T:
 
 
 def block(script: Script[T]) -> T:
-    resume: Any = script.send
-    outcome: Any = None
-    while True:
-        try:
-            awaited = resume(outcome)
-        except StopIteration as stop:
-            return stop.value  # type: ignore[no-any-return]
-        try:
-            assert isinstance(awaited, Work)
-            resume, outcome = script.send, awaited.wait()
-        except BaseException as error:
-            resume, outcome = script.throw, error
+    """For a script that yields only `Work`. It never awaits, so it needs no loop and ends in one step."""
+    try:
+        run(script, blocking=True).send(None)
+    except StopIteration as stop:
+        return stop.value  # type: ignore[no-any-return]
+    raise AssertionError("a blocking script awaited")
 
 
 def wait(awaited: Awaitable[T]) -> Script[T]:
