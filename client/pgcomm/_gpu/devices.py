@@ -56,7 +56,8 @@ class Devices:
     def abort(self) -> None:
         for owner in list(self._owners.values()):
             owner.abort()
-        self._stop_setting_up()
+        for setting_up in list(self._routes.values()):
+            setting_up.cancel()
 
     async def _set_up(
         self, owner: Owner, ranks: Sequence[int], devices: Sequence[int], index: int
@@ -65,10 +66,6 @@ class Devices:
             return await routes.set_up(self._store, owner, ranks, devices, index)
         except (routes.Unfit, Error) as error:
             return str(error)
-
-    def _stop_setting_up(self) -> None:
-        for work in list(self._routes.values()):
-            work.cancel()
 
     def _report(self, launch: Launch | None, text: str) -> None:
         self.fault = self.fault or Fault(launch, text)

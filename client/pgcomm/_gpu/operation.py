@@ -110,8 +110,7 @@ class GpuOperation(Operation[T]):
 
 
 class _Queued(Work[T]):
-    """Ends when the operation is launched and the caller's stream waits for it, or when the operation
-    fails."""
+    """Ends when the operation is launched and the caller's stream waits for it, or when it fails."""
 
     __slots__ = ("_lock", "_operation", "_parts_left")
 
