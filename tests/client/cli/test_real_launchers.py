@@ -59,7 +59,8 @@ def test_pgcomm_run_on_two_nodes(script, url, job):
 
 
 def test_torchrun_names_the_job_itself(script, url):
-    assert_one_group(run(*TORCHRUN, "--nproc-per-node", 2, script, env={"PGCOMM_URL": url}).stdout, 2)
+    env = {"PGCOMM_URL": url, "RES_OPTIONS": "attempts:0"}  # or torch asks a name server about loopback
+    assert_one_group(run(*TORCHRUN, "--nproc-per-node", 2, script, env=env).stdout, 2)
 
 
 def test_mpiexec_needs_a_job_name(script, url, job):
