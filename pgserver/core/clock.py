@@ -7,10 +7,9 @@ from collections.abc import Callable
 
 
 class Timer:
-    __slots__ = ("_clock", "action", "fixed", "when")
+    __slots__ = ("_clock", "action", "when")
 
-    def __init__(self, clock: "Clock", when: float, action: Callable[[], object], fixed: bool) -> None:
-        self.fixed = fixed
+    def __init__(self, clock: "Clock", when: float, action: Callable[[], object]) -> None:
         self._clock = clock
         self.when = when
         self.action: Callable[[], object] | None = action
@@ -21,21 +20,27 @@ class Timer:
             self._clock.note_cancelled()
 
 
+Heap = list[tuple[float, int, Timer]]
+
+
 class Clock:
     def __init__(self, now: float) -> None:
         self.now = now
-        self._heap: list[tuple[float, int, Timer]] = []
+        # Apart, since each key may have a fixed timer: a pass over those would itself be a pause.
+        self._fixed: Heap = []
+        self._patient: Heap = []
         self._order = itertools.count()
         self._cancelled = 0
 
     @property
     def next_deadline(self) -> float:
-        return self._heap[0][0] if self._heap else math.inf
+        heap = self._earliest()
+        return heap[0][0] if heap else math.inf
 
     def at(self, when: float, action: Callable[[], object], fixed: bool = False) -> Timer:
         """A `fixed` timer is for a time of day. The others measure patience, which `postpone` extends."""
-        timer = Timer(self, when, action, fixed)
-        heapq.heappush(self._heap, (when, next(self._order), timer))
+        timer = Timer(self, when, action)
+        heapq.heappush(self._fixed if fixed else self._patient, (when, next(self._order), timer))
         return timer
 
     def after(self, seconds: float, action: Callable[[], object]) -> Timer:
@@ -44,8 +49,8 @@ class Clock:
     def advance(self, now: float) -> None:
         """Move to `now` and run the timers that are due, in order."""
         self.now = now
-        while self._heap and self._heap[0][0] <= now:
-            timer = heapq.heappop(self._heap)[2]
+        while (heap := self._earliest()) and heap[0][0] <= now:
+            timer = heapq.heappop(heap)[2]
             action, timer.action = timer.action, None
             if action is None:
                 self._cancelled -= 1
@@ -53,14 +58,20 @@ class Clock:
                 action()
 
     def postpone(self, seconds: float) -> None:
-        for _, _, timer in self._heap:
-            if not timer.fixed:
-                timer.when += seconds
-        self._heap = sorted((timer.when, order, timer) for _, order, timer in self._heap)
+        for _, _, timer in self._patient:
+            timer.when += seconds
+        self._patient = [(timer.when, order, timer) for _, order, timer in self._patient]
+        heapq.heapify(self._patient)
 
     def note_cancelled(self) -> None:
         self._cancelled += 1
-        if self._cancelled > 64 + len(self._heap) // 2:
-            self._heap = [entry for entry in self._heap if entry[2].action is not None]
-            heapq.heapify(self._heap)
+        if self._cancelled > 64 + (len(self._fixed) + len(self._patient)) // 2:
+            for heap in (self._fixed, self._patient):
+                heap[:] = [entry for entry in heap if entry[2].action is not None]
+                heapq.heapify(heap)
             self._cancelled = 0
+
+    def _earliest(self) -> Heap:
+        """The heap with the next timer."""
+        fixed, patient = self._fixed, self._patient
+        return fixed if fixed and (not patient or fixed[0] < patient[0]) else patient
