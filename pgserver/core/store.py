@@ -47,12 +47,12 @@ class Store:
     def __init__(self, context: Context, quota: Quota, path: Key) -> None:
         self.entries: dict[str, Entry] = {}
         self.queues: dict[str, list[tuple[int, int, bytes]]] = {}  # heaps of (ticket, serial, item)
+        self.quota = quota
         self.watches = Watches(context, quota, path)
         # Called with the name of each key set and each queue pushed to. They must change nothing.
         self.observers: list[Callable[[str], object]] = []
         self._context = context
         self._journal = context.journal
-        self._quota = quota
         self._path = path
         self._owned: dict[Session, dict[str, None]] = {}
         self._readers: dict[str, dict[Reader, None]] = {}
@@ -71,7 +71,7 @@ class Store:
                 return self._arrive(request, message)
             case m.Get():
                 for key in message.keys:
-                    self._quota.check_name(key)
+                    self.quota.check_name(key)
                 return self._read(Reader(request, message, []))
             case m.Set():
                 self._set(message.items, message.ttl, request.session if message.ephemeral else None)
@@ -91,7 +91,7 @@ class Store:
                 return m.Ok(self.peek(message.key))
             case m.Keys():
                 keys = self._keys(message.prefix)
-                self._quota.check_reply(sum(map(len, keys)))
+                self.quota.check_reply(sum(map(len, keys)))
                 return m.Ok(keys)
             case m.Push():
                 self._push(message)
@@ -131,7 +131,7 @@ class Store:
         for request in itertools.chain(waiting, *self._poppers.values(), *self._barriers.values()):
             request.answer(reply)
         self.watches.close_all(reply)
-        self._quota.pending -= STORE_WEIGHT
+        self.quota.pending -= STORE_WEIGHT
 
     def link(self, key: str, value: bytes, expires: float | None, owner: Session | None) -> None:
         """Make an entry where there is none. Nobody is told."""
@@ -140,13 +140,13 @@ class Store:
             entry.expiry = self._context.clock.at(expires, lambda: self.delete(key), fixed=True)
         if owner is not None:
             self._owned.setdefault(owner, {})[key] = None
-        self._quota.grow(1, size_of(key) + len(value))
+        self.quota.grow(1, size_of(key) + len(value))
         self._save(key, entry)
 
     def enqueue(self, queue: str, ticket: int, serial: int, value: bytes) -> None:
         """Add an item. Nobody is told."""
         heapq.heappush(self.queues.setdefault(queue, []), (ticket, serial, value))
-        self._quota.grow(1, size_of(queue) + len(value))
+        self.quota.grow(1, size_of(queue) + len(value))
         self._journal.put(("item", self._path, queue, serial), (ticket, value))
 
     def _save(self, key: str, entry: Entry) -> None:
@@ -159,13 +159,13 @@ class Store:
     def _check_room(self, items: dict[str, bytes]) -> None:
         keys = size = 0
         for key, value in items.items():
-            self._quota.check_value(key, len(value))
+            self.quota.check_value(key, len(value))
             if (entry := self.entries.get(key)) is None:
                 keys += 1
                 size += size_of(key) + len(value)
             else:
                 size += len(value) - len(entry.value)
-        self._quota.check_growth(keys, size)
+        self.quota.check_growth(keys, size)
 
     def _set(self, items: dict[str, bytes], ttl: float | None, owner: Session | None) -> None:
         self._check_room(items)
@@ -182,7 +182,7 @@ class Store:
         if (entry := self.entries.get(key)) is None:
             self.link(key, value, None, None)
         else:
-            self._quota.grow(0, len(value) - len(entry.value))
+            self.quota.grow(0, len(value) - len(entry.value))
             entry.value = value
             self._save(key, entry)
         self._announce(key)
@@ -203,7 +203,7 @@ class Store:
             entry.expiry.cancel()
         if entry.owner is not None:
             _discard(self._owned, entry.owner, key)
-        self._quota.grow(-1, -size_of(key) - len(entry.value))
+        self.quota.grow(-1, -size_of(key) - len(entry.value))
         self._journal.put(("key", self._path, key), None)
 
     def _announce(self, key: str) -> None:
@@ -236,7 +236,7 @@ class Store:
     def _values(self, keys: list[str]) -> m.Message:
         values = [self.entries[key].value for key in keys]
         try:
-            self._quota.check_reply(sum(map(len, values)))
+            self.quota.check_reply(sum(map(len, values)))
         except Refusal as refused:  # it is the reader's to hear, not that of the writer who woke it
             return refused.reply
         return m.Ok(values)
@@ -245,18 +245,18 @@ class Store:
         return [key for key in keys if key not in self.entries]
 
     def _push(self, message: m.Push) -> None:
-        self._quota.check_value(message.key, len(message.value))
+        self.quota.check_value(message.key, len(message.value))
         serial = next(self._context.serials)
         ticket = serial if message.ticket is None else message.ticket
         if message.ticket is not None:  # an item that is put back must not be lost to a limit
-            self._quota.check_return()
+            self.quota.check_return()
         if poppers := self._poppers.get(message.key):
             request = next(iter(poppers))
             _discard(self._poppers, message.key, request)
             request.answer(m.Item(message.value, ticket))
         else:
             if message.ticket is None:
-                self._quota.check_growth(1, size_of(message.key) + len(message.value))
+                self.quota.check_growth(1, size_of(message.key) + len(message.value))
             self.enqueue(message.key, ticket, serial, message.value)
             for observer in self.observers:
                 observer(message.key)
@@ -265,14 +265,14 @@ class Store:
         ticket, serial, value = heapq.heappop(self.queues[queue])
         if not self.queues[queue]:
             del self.queues[queue]
-        self._quota.grow(-1, -size_of(queue) - len(value))
+        self.quota.grow(-1, -size_of(queue) - len(value))
         self._journal.put(("item", self._path, queue, serial), None)
         return m.Item(value, ticket)
 
     def _pop(self, request: Request, key: str) -> m.Message | None:
         if key in self.queues:
             return self._dequeue(key)
-        self._quota.check_name(key)
+        self.quota.check_name(key)
 
         def withdraw() -> Callable[[], m.Message]:
             _discard(self._poppers, key, request)
@@ -284,7 +284,7 @@ class Store:
 
     def _arrive(self, request: Request, message: m.Barrier) -> m.Message | None:
         name, size = message.name, message.size
-        self._quota.check_name(name)
+        self.quota.check_name(name)
         if size < 1:
             raise refusal(Code.INVALID, f"barrier {name!r} needs a size of at least 1, not {size}")
         arrivals = self._barriers.setdefault(name, {})

@@ -9,11 +9,12 @@ from pgproto import messages as m
 from pgproto.errors import ProtocolError
 from pgproto.text import printable
 from pgserver.core.access import Rights
-from pgserver.core.session import Refusal
+from pgserver.core.session import WAIT_WEIGHT, Refusal
 from pgserver.local import LocalSession
 from pgserver.shell import Shell
 
 MAX_FAMILIES = 1000  # that one connection uses
+KEY_WEIGHT = 384  # roughly what the objects behind an awaited key take
 
 # Keys that torch writes for itself and never deletes. The match is the name of the key's family.
 _FAMILY = re.compile(
@@ -35,6 +36,7 @@ class Client:
     release: Callable[[], object]
     hang_up: Callable[[], object]
     awaited: set[str] = field(default_factory=set)
+    weight: int = 0  # what its wait counts for in the job's quota
     barrier: str | None = None
     families: set[str] = field(default_factory=set)
 
@@ -63,6 +65,7 @@ class Keyspace:
         self._waiting: dict[str, dict[Client, None]] = {}
         self._at_barrier: dict[str, dict[Client, None]] = {}
         self._pushing = False
+        self._shell, self._core = shell, shell.daemon
         try:
             self._session = LocalSession(shell, job, Rights((job,)), on_end=self._close)
         except Refusal as refusal:
@@ -73,13 +76,17 @@ class Keyspace:
 
     @property
     def tidy(self) -> bool:
-        """Whether no family's keys are left."""
-        return not self._families
+        """Whether no family's keys are left. A core that was loaded since may have any."""
+        return not self._families and self._core is self._shell.daemon
 
     def sweep(self) -> None:
-        """Delete the families whose clients went with an earlier run of the daemon."""
-        for key in list(filter(_family_of, self._store.entries)):
-            self.delete(key)
+        """Delete the families whose clients went with an earlier run of the daemon, or else close."""
+        try:
+            for key in list(filter(_family_of, self._store.entries)):
+                self.delete(key)
+        except ProtocolError:
+            self._close()
+            raise
 
     def enter(self, client: Client) -> None:
         self._clients.add(client)
@@ -160,11 +167,18 @@ class Keyspace:
 
     def wait(self, client: Client, keys: list[str]) -> None:
         """Release the client once each key has been there. Deleting one later does not undo that."""
-        client.awaited = {*self.missing(client, keys)}
-        for key in client.awaited:
-            self._waiting.setdefault(key, {})[client] = None
-        if not client.awaited:
+        if not (missing := {*self.missing(client, keys)}):
             client.release()
+            return
+        self._weigh(client, WAIT_WEIGHT + sum(KEY_WEIGHT + len(key) for key in missing))
+        try:
+            self._store.quota.check_pending()
+        except Refusal as refusal:
+            self._weigh(client, 0)
+            raise _complaint(refusal.reply) from None
+        client.awaited = missing
+        for key in missing:
+            self._waiting.setdefault(key, {})[client] = None
 
     def barrier(self, client: Client, key: str, size: int) -> None:
         """The count is the key's ordinary value, so it is never taken back, and latecomers pass."""
@@ -177,6 +191,7 @@ class Keyspace:
                 arrived.release()
 
     def cancel_wait(self, client: Client) -> None:
+        self._weigh(client, 0)
         while client.awaited:
             _discard(self._waiting, client.awaited.pop(), client)
         if client.barrier is not None:
@@ -191,7 +206,12 @@ class Keyspace:
             _discard(self._waiting, key, client)
             client.awaited.remove(key)
             if not client.awaited:
+                self._weigh(client, 0)
                 client.release()
+
+    def _weigh(self, client: Client, weight: int) -> None:
+        self._store.quota.pending += weight - client.weight
+        client.weight = weight
 
     def _use(self, client: Client, key: str) -> Family | None:
         """The key's family, of which the client now counts as a user."""

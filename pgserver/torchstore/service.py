@@ -53,14 +53,17 @@ class TorchService(Service):
         return self._converse(MAIN_JOB, connection)
 
     def _converse(self, job: str, connection: Connection) -> Conversation:
+        if connection.surplus:
+            raise ProtocolError(self.shell.connections.refusal())
         return TorchConversation(connection, self.shell.limits, lambda: self._keyspace(job))
 
     def _keyspace(self, job: str) -> Keyspace:
         earlier = self._keyspaces.get(job)
         if earlier is None or earlier.closed:
-            self._keyspaces[job] = Keyspace(self.shell, job)
+            keyspace = Keyspace(self.shell, job)
             if earlier is None or not earlier.tidy:
-                self._keyspaces[job].sweep()
+                keyspace.sweep()
+            self._keyspaces[job] = keyspace  # only now, so that a sweep that was refused is tried again
         return self._keyspaces[job]
 
 
