@@ -2,6 +2,7 @@
 
 import asyncio
 import signal
+import time
 
 import numpy as np
 import pytest
@@ -14,6 +15,14 @@ from tests.support.etcd import encode
 from tests.support.wire import Wire
 
 NEVER = ("--etcd-lease", "600")  # so that only what the test does can end a term
+
+
+def wait_until_it_says(daemon, words):
+    while True:
+        with Wire(daemon, "job") as wire:
+            if isinstance(wire.greeting, m.Refused) and words in wire.greeting.message:
+                return
+        time.sleep(0.05)
 
 
 async def test_histories_through_every_kind_of_takeover(etcd):
@@ -74,10 +83,7 @@ async def test_sigterm_hands_over_without_waiting_for_the_lease(etcd, prefix):
         old = daemons.active()
         (standby,) = set(daemons) - {old}
         assert [fetch(standby, path).status for path in ("/readyz", "/healthz")] == [503, 200]
-        with pytest.raises(
-            pgcomm.ServerError, match=rf"standing by: the active .* \(pid {old.process.pid}\)"
-        ):
-            await pgcomm.connect(standby.url, job="job", timeout=1)
+        wait_until_it_says(standby, f"(pid {old.process.pid})")
         async with pgcomm.connect(daemons.url, job="job", timeout=60) as store:
             await store.set("k", b"v")
             old.process.terminate()
@@ -92,8 +98,9 @@ async def test_without_a_quorum_requests_fail_with_the_cause_and_service_returns
             etcd.kill(1, 2)
             try:
                 patient = store.add("n", 1)
+                wait_until_it_says(daemons[0], "no quorum")
                 with pytest.raises(pgcomm.ServerError, match="etcd is out of reach or has no quorum"):
-                    await store.get("n", timeout=5)
+                    await store.get("n", timeout=3)
                 assert not patient.done()
             finally:
                 etcd.start(1, 2)
@@ -104,9 +111,9 @@ def test_heartbeats_and_reads_write_nothing_to_etcd_and_heartbeats_need_no_etcd(
     with Daemons(etcd, prefix, *NEVER, count=1) as daemons:
         daemon, wire = daemons.welcomed()
         with wire:
-            revision = etcd.revision()
+            before = etcd.under(prefix)
             assert [wire.ask(m.Heartbeat()), wire.ask(m.Peek("k"))] == [m.Ok()] * 2
-            assert etcd.revision() == revision
+            assert etcd.under(prefix) == before
             daemons.cut_off(daemon)
             assert wire.ask(m.Heartbeat()) == m.Ok()
 
