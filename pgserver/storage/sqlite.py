@@ -138,7 +138,7 @@ class SqliteStorage(Storage):
         return {key: value for key, value in (records | self._unfolded).items() if value is not None}
 
     def _connect(self) -> sqlite3.Connection:
-        writer = sqlite3.connect(self._path, isolation_level=None, cached_statements=2 * ROWS + 8)
+        writer = sqlite3.connect(self._path, isolation_level=None, cached_statements=16)
         try:
             if self._new:
                 # No rollback journal: one left by a kill could not be undone by the read-only check.
