@@ -34,6 +34,7 @@ class Request:
     once: bool
     reply: asyncio.Future[m.Message | Error]
     withdrawn: bool = False
+    abandoned: bool = False  # nobody wants its reply, so it is not sent again
 
 
 class Session:
@@ -169,7 +170,8 @@ class Session:
 
         self._mark_withdrawn(request)
         request.reply.add_done_callback(replied)
-        if undo is None and not self.connected:
+        request.abandoned = undo is None
+        if request.abandoned and not self.connected:
             self._pending.pop(request.id, None)  # it must not take effect long after its caller gave up
         return dealt_with
 
@@ -214,6 +216,7 @@ class Session:
                 await self._use(connection, greeting)
             finally:
                 self._connection = None
+                self._pending = {key: each for key, each in self._pending.items() if not each.abandoned}
                 connection.abort()
                 lookout.cancel()
             self._search.troubles[address] = _sockets.describe(connection.lost.result())

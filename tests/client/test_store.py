@@ -159,3 +159,17 @@ async def test_a_client_may_start_before_the_daemon_and_says_so_if_none_comes(jo
         with Daemon(listen=address):
             async with opening as store:
                 assert await store.add("n") == 1
+
+
+async def test_a_cancelled_arrival_is_not_sent_again_after_a_reconnect(daemon, store, job):
+    with Proxy(daemon.host, daemon.port) as proxy:
+        async with pgcomm.connect(proxy.url, job=job) as cancelling:
+            proxy.drop_replies = True
+            with pytest.raises(TimeoutError):
+                await asyncio.wait_for(cancelling.barrier("b", size=2), 0.1)
+            waiting = store.barrier("b", size=2)
+            await store.peek("in order, so it has arrived")
+            proxy.cut()
+            await cancelling.peek("in order, so all that was resent has arrived")
+            await store.peek("and any release too")
+            assert waiting.cancel()
