@@ -1,5 +1,6 @@
 """torch's collectives on the back end. Every rank knows all the inputs, and works out the result alone."""
 
+import concurrent.futures.thread
 import functools
 import subprocess
 import sys
@@ -211,3 +212,66 @@ def test_a_sample_of_torchs_own_tests(url):
     script = Path(__file__).parents[2] / "scripts" / "torch_suite.py"
     done = subprocess.run([sys.executable, script, f"^test_({names})$"], capture_output=True, text=True)
     assert done.stdout.endswith("5 passed, 0 failed, 0 skipped\n"), done.stdout + done.stderr
+
+
+def reduce_scatter_uneven_columns(rank):
+    init()
+    inputs = [data(to, 2 + to, 3).T for to in range(SIZE)]
+    output = torch.zeros(inputs[rank].numel())
+    dist.reduce_scatter(output, inputs)
+    same(output, inputs[rank].flatten() * SIZE)
+
+
+def test_an_uneven_reduce_scatter_of_strided_inputs_is_reduced(run, url):
+    run(reduce_scatter_uneven_columns, SIZE, env={"PGCOMM_URL": url})
+
+
+def change_a_sparse_sum(rank):
+    init()
+    total = torch.eye(3).to_sparse()
+    dist.all_reduce(total)
+    total._values().mul_(2)
+    weight = torch.ones(3, 1, requires_grad=True)
+    torch.sparse.mm(total, weight).sum().backward()
+    same(weight.grad, torch.full((3, 1), 4.0))
+    assert not total._values().is_inference() and not total._indices().is_inference()
+    torch.nn.functional.embedding(total._indices()[0], weight).sum().backward()
+
+
+def test_a_sparse_sum_is_an_ordinary_tensor(run, url):
+    run(change_a_sparse_sum, 2, env={"PGCOMM_URL": url})
+
+
+def gather_without_waiting(rank, then):
+    init()
+    outputs, go = [torch.zeros(1), torch.zeros(1)], torch.zeros(1)
+    never_run = []
+    dist.group.WORLD._callbacks.submit = never_run.append  # as if those threads got no turn
+    if rank:
+        dist.recv(go, 0)
+    dist.all_gather(outputs, torch.tensor([rank + 1.0]), async_op=True)
+    if not rank:
+        dist.send(go, 1)
+    getattr(dist, then)()
+    return [output.item() for output in outputs]
+
+
+@pytest.mark.parametrize("then", ["barrier", "destroy_process_group"])
+def test_earlier_results_are_in_place_after(run, url, then):
+    assert run(gather_without_waiting, 2, then, env={"PGCOMM_URL": url}) == [[1, 2]] * 2
+
+
+def use_a_future_after_the_main_thread(rank):
+    init()
+    concurrent.futures.thread._python_exit()  # what Python does when the main thread ends before the others
+    go, resolved = torch.zeros(1), threading.Event()
+    if rank:
+        dist.recv(go, 0)
+    dist.all_reduce(torch.ones(1), async_op=True).get_future().then(lambda _: resolved.set())
+    if not rank:
+        dist.send(go, 1)
+    return resolved.wait(10)
+
+
+def test_futures_resolve_in_a_thread_that_outlives_the_main_one(run, url):
+    assert run(use_a_future_after_the_main_thread, 2, env={"PGCOMM_URL": url}) == [True, True]

@@ -190,3 +190,45 @@ def test_the_private_daemon_serves_other_hosts_and_wants_a_token(run):
     with Network(2) as network:
         hosts = [network.hosts[0], network.hosts[0], network.hosts[1]]
         assert run(meet_across_hosts, 3, network.ipv4[0], namespaces=hosts) == [[3]] * 3
+
+
+def destroy_a_subgroup_in_a_handler(rank):
+    init()
+    group, total = dist.new_group(), torch.ones(1)
+    try:
+        raise MemoryError("the batch was too large")
+    except MemoryError:
+        dist.destroy_process_group(group)
+    dist.all_reduce(total)
+    return total.item()
+
+
+def test_a_handled_exception_does_not_end_the_default_group(run, url):
+    assert run(destroy_a_subgroup_in_a_handler, 2, env={"PGCOMM_URL": url}) == [2, 2]
+
+
+def raise_while_a_peer_is_in_a_subgroup(rank):
+    init()
+    group = dist.new_group()
+    if rank:
+        raise OSError("the data set is gone")
+    dist.barrier(group)
+
+
+def test_a_peer_in_a_subgroup_hears_of_the_exception_too(run, url):
+    error, _ = run(raise_while_a_peer_is_in_a_subgroup, 2, env={"PGCOMM_URL": url}, may_raise=True)
+    assert isinstance(error, pgcomm.PeerError) and "the data set is gone" in str(error)
+
+
+def outlive_the_group(rank):
+    init()
+    work = dist.irecv(torch.zeros(1), 1 - rank)
+    dist.barrier()
+    dist.destroy_process_group()
+    assert work.is_completed() and not work.is_success()
+    with pytest.raises(dist.DistBackendError):
+        work.wait()
+
+
+def test_a_recv_that_outlives_its_group_fails_with_torchs_error(run, url):
+    run(outlive_the_group, 2, env={"PGCOMM_URL": url})

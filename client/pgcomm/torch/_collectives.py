@@ -79,8 +79,8 @@ class Collectives:
             return self.reduce_scatter_single(output, self._stack(inputs, "input_list", output), op, timeout)
         sums = [each.detach().clone() for each in inputs]
         parts = [part for root, each in enumerate(sums) for part in self.reduce(each, root, op, timeout)]
-        own = sums[self._group.rank].reshape(output.shape)
-        return [*parts, Started(parts[-1].work, lambda _: output.copy_(own))]
+        own = sums[self._group.rank]  # reshaping it may copy, so that waits until it is reduced
+        return [*parts, Started(parts[-1].work, lambda _: output.copy_(own.reshape(output.shape)))]
 
     def reduce_scatter_single(
         self, output: Tensor, tensor: Tensor, op: dist.ReduceOp, timeout: Timeout
@@ -127,10 +127,12 @@ class Collectives:
         places: list[Tensor] = []
 
         def add_up(parts: list[Tensor]) -> None:
-            total = torch.sparse_coo_tensor(
-                torch.cat(places).T, torch.cat(parts), tensor.shape, check_invariants=False
-            )
-            tensor.copy_(total.coalesce())
+            # A sparse copy gives the tensor new indices and values, which must be of its own kind.
+            with torch.inference_mode(tensor.is_inference()), torch.no_grad():
+                total = torch.sparse_coo_tensor(
+                    torch.cat(places).T, torch.cat(parts), tensor.shape, check_invariants=False
+                )
+                tensor.copy_(total.coalesce())
 
         return [Started(indices, places.extend), Started(values, add_up)]
 

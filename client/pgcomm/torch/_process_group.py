@@ -1,6 +1,7 @@
 """The back end: a `ProcessGroup` whose methods have the names and forms that torch calls."""
 
 import sys
+import weakref
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -58,6 +59,7 @@ class ProcessGroup(dist.ProcessGroup):
         self._run = Collectives(group)
         self._callbacks = ThreadPoolExecutor(_MOST_CALLBACK_THREADS, "pgcomm futures")
         self._coalesced: list[TorchWork] | None = None
+        self._copying: weakref.WeakValueDictionary[int, TorchWork] = weakref.WeakValueDictionary()
 
     # Collectives
 
@@ -137,7 +139,10 @@ class ProcessGroup(dist.ProcessGroup):
         return self._work(parts, [output])
 
     def barrier(self, opts: Any = None) -> TorchWork:
-        return self._work([Started(self.group.barrier(timeout=self._patience(opts)))], [])
+        """As on gloo, the results of earlier collectives are in place after it."""
+        earlier = self._copying.valuerefs()
+        work = self.group.barrier(timeout=self._patience(opts))
+        return self._work([Started(work, (lambda _: _finish_all(earlier)) if earlier else None)], [])
 
     # Earlier releases of torch call these.
     _allgather_base = all_gather_single
@@ -171,10 +176,20 @@ class ProcessGroup(dist.ProcessGroup):
 
     def shutdown(self) -> None:
         """Finish pending work and leave. If an exception is on its way out, the peers are told of it."""
+        cause, busy = sys.exception(), False
         for operation in self.group._engine.pending():
-            if operation.lane is self.group._lane and operation.signature.fields["operation"] == "recv":
+            if operation.lane is not self.group._lane:
+                continue
+            if operation.signature.fields["operation"] == "recv":
                 operation.cancel()  # its message may never come
-        self._close(sys.exception())
+            else:
+                busy = True
+        if cause is not None and self.group._parent is not None and not busy:
+            # The program may yet handle it, and telling the peers would end the default group. So an idle
+            # subgroup stays open, and goes with the default group, which tells them if need be.
+            _finish_all(self._copying.valuerefs())
+            return
+        self._close(cause)
 
     def abort(self) -> None:
         self._close(Error("the process group was aborted"))
@@ -207,6 +222,7 @@ class ProcessGroup(dist.ProcessGroup):
             self.group._exit(cause).wait()
         except Error as error:  # raising would leave torch's list of groups half cleared
             log.error("work that nobody waited for failed: %s", error)
+        _finish_all(self._copying.valuerefs())
         self._callbacks.shutdown(wait=False)
 
     def _patience(self, opts: Any) -> float:
@@ -215,9 +231,18 @@ class ProcessGroup(dist.ProcessGroup):
 
     def _work(self, parts: list[Started], tensors: Tensors, source: int | None = None) -> TorchWork:
         work = TorchWork(parts, tensors, self._callbacks, source)
+        if any(part.finish for part in parts) and not work._finished:
+            self._copying[id(work)] = work
         if self._coalesced is not None:
             self._coalesced.append(work)
         return work
+
+
+def _finish_all(works: Iterable["weakref.ref[TorchWork]"]) -> None:
+    """Put their results in place now: the thread that would do it may be late."""
+    for reference in works:
+        if (work := reference()) is not None:
+            work._finish()
 
 
 def _only(tensors: Any) -> Any:

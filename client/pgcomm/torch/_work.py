@@ -1,5 +1,6 @@
 """torch's `Work` over pgcomm's."""
 
+import asyncio
 import contextlib
 import math
 import threading
@@ -11,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
-from pgcomm._errors import GroupTimeout
+from pgcomm._errors import Error, GroupTimeout
 from pgcomm._work import Work
 from pgcomm.torch._errors import for_torch
 from pgproto.text import duration
@@ -148,8 +149,11 @@ class TorchWork(dist.Work):
 
     def _hand_over(self, action: Callable[[], object]) -> None:
         """The engine's thread must not block, and a future's callbacks may wait for other collectives."""
-        with contextlib.suppress(RuntimeError):  # the interpreter is exiting
+        try:
             self._callbacks.submit(action)
+        except RuntimeError:  # Python closes pools when the main thread ends, though others may train on
+            with contextlib.suppress(RuntimeError):  # the interpreter is exiting
+                threading.Thread(target=action, name="pgcomm futures", daemon=True).start()
 
     def _when_done(self, callback: Callable[[], object], index: int = 0) -> None:
         while index < len(self._parts) and self._parts[index].work.done():
@@ -171,8 +175,13 @@ class TorchWork(dist.Work):
                             if finish is not None:
                                 finish(value)
                     self._finished = True
+        except asyncio.CancelledError:
+            self._fail(Error("the operation was cancelled, by Ctrl-C or because its group was destroyed"))
         except Exception as error:
-            self._failure, self._finished = self._failure or for_torch(error), True
+            self._fail(error)
+
+    def _fail(self, error: Exception) -> None:
+        self._failure, self._finished = self._failure or for_torch(error), True
 
     @contextlib.contextmanager
     def _on_stream(self) -> Iterator[None]:
