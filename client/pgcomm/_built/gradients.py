@@ -13,12 +13,12 @@ from pgcomm._built.agreement import raise_mismatch
 from pgcomm._built.layout import Order
 from pgcomm._built.memory import View
 from pgcomm._built.script import (
+    Collective,
     Script,
     abandon,
     all_or_none,
     checking_arguments,
     label,
-    run,
     settle,
     wait,
 )
@@ -147,7 +147,7 @@ class GradientSync:
 
         A parameter that was never handed over is a `ValueError`. That, or cancelling, ends the generation.
         """
-        return run(self._finish())
+        return Collective(self._finish())
 
     def _finish(self) -> Script[dict[str, Any]]:
         with self._lock:
@@ -223,7 +223,7 @@ def gradient_sync(
     one operation averages, by default 1 MiB on the host and 25 MiB on a GPU; a gradient of half that size
     goes alone, without a copy. Cancelling ends the generation.
     """
-    return run(start(group, params, bucket_bytes))
+    return Collective(start(group, params, bucket_bytes))
 
 
 def start(group: Group, params: Parameters, bucket_bytes: int | None) -> Script[GradientSync]:
@@ -259,7 +259,7 @@ def _set_up(group: Group, parameters: list[_Parameter], bucket_bytes: int | None
         mine = ours[position] if position < len(ours) else {"name": "nothing: there are no more parameters"}
         everyone = yield from wait(group.all_gather_object(mine, label="gradient_sync"))
         yield from _raise_difference(group, position, everyone)
-    # In an order of their own, buckets need not fall between the caller's collectives alike on all ranks.
+    # In an order of their own, host buckets may fall between the caller's collectives in any way.
     lane = yield from wait(group.subgroup(range(group.size), name="gradient sync"))
     return GradientSync(lane, parameters, bucket_bytes, token)
 

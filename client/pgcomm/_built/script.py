@@ -4,8 +4,10 @@ A script is a generator that yields what it waits for. It runs on its caller's t
 streams belong to threads, and so may the iterators and callbacks that the caller hands in.
 """
 
+import asyncio
 import contextlib
-from collections.abc import Awaitable, Generator, Iterable, Iterator
+import inspect
+from collections.abc import Awaitable, Coroutine, Generator, Iterable, Iterator
 from typing import Any, TypeVar
 
 from pgcomm._channel import LONGEST_LABEL, Channel
@@ -33,6 +35,31 @@ async def run(script: Script[T], blocking: bool = False) -> T:
             resume, outcome = script.throw, error
 
 
+class Collective(Coroutine[Any, Any, T]):
+    """Runs a script in which peers take part. Unlike `run`, it sees a cancel before its first step."""
+
+    def __init__(self, script: Script[T]) -> None:
+        self._run = run(script)
+
+    def __await__(self) -> Generator[Any, None, T]:
+        return self._run.__await__()
+
+    def send(self, value: Any) -> Any:
+        return self._run.send(value)
+
+    def throw(self, kind: Any, value: Any = None, traceback: Any = None) -> Any:
+        error = kind if value is None else value
+        if inspect.getcoroutinestate(self._run) == inspect.CORO_CREATED:
+            try:
+                self._run.send(None)  # as far as its first wait, where its handlers are in force
+            except (StopIteration, Error):
+                raise error from None
+        return self._run.throw(error)
+
+    def close(self) -> None:
+        self._run.close()
+
+
 def block(script: Script[T]) -> T:
     """For a script that yields only `Work`. It never awaits, so it needs no loop and ends in one step."""
     try:
@@ -53,9 +80,17 @@ def pause() -> Script[None]:
 
 def settle(works: Iterable[Work[Any]]) -> Script[None]:
     """Wait until the operations of a failed generation are done with their buffers."""
+    interruption: BaseException | None = None
     for work in works:
-        with contextlib.suppress(Error):
+        try:
             yield work
+        except Error:
+            pass
+        except (asyncio.CancelledError, KeyboardInterrupt) as error:
+            if error is not work._error:  # which only says that this work was cancelled earlier
+                interruption = error
+    if interruption is not None:
+        raise interruption
 
 
 def label(text: str) -> str:

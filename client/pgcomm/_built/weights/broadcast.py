@@ -7,7 +7,7 @@ from pgcomm import _arguments
 from pgcomm._arrays import Array
 from pgcomm._built import memory
 from pgcomm._built.agreement import raise_mismatch
-from pgcomm._built.script import Script, all_or_none, checking_arguments, run, wait
+from pgcomm._built.script import Collective, Script, all_or_none, checking_arguments, wait
 from pgcomm._built.weights import manifest
 from pgcomm._built.weights.batches import whole_batch
 from pgcomm._built.weights.destination import Destination, Misfit
@@ -34,7 +34,7 @@ def broadcast_state(
     It is a series of collectives: start no other on `group` until it has ended.
     Cancelling ends the generation.
     """
-    return run(start(group, state, root, like, progress))
+    return Collective(start(group, state, root, like, progress))
 
 
 def start(
