@@ -2,6 +2,7 @@
 
 import os
 import signal
+import time
 from types import SimpleNamespace
 
 import ml_dtypes
@@ -173,3 +174,22 @@ def test_a_push_survives_a_subscriber_and_then_reuses_its_communicator(rig, job)
     reports = trainer.call(publish, rig.url, job)
     survivor.result()
     assert reports == [(["survivor"], ["doomed"]), (["survivor"], []), (["survivor"], [])]
+
+
+def copy_between_gpus():
+    import cupy
+
+    from pgcomm._built import memory
+
+    target = memory.View.of(memory.inspect("target", up([0, 0])))
+    with cupy.cuda.Device(machine.device + 1):
+        source, late, side = up([0, 0]), up([1, 2]), cupy.cuda.Stream(non_blocking=True)
+        with side, machine.busy(side):
+            machine.copy_on(side, source, late)
+            memory.copy(target, memory.View.of(memory.inspect("source", source)))
+            time.sleep(0.2)  # a copy that does not wait has its chance
+    return down(target.data).tolist()
+
+
+def test_a_pack_follows_the_streams_of_all_its_gpus(standin_rig):
+    assert standin_rig.fresh([0])[0].call(copy_between_gpus) == [1, 2]

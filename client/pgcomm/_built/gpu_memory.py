@@ -10,7 +10,7 @@ import numpy as np
 
 from pgcomm._arrays import Shape
 from pgcomm._gpu import driver, kernels
-from pgcomm._gpu.streams import stream_handle
+from pgcomm._gpu.streams import mark_caller_stream, stream_handle
 
 
 def empty(shape: Shape, dtype: np.dtype[Any], gpu: int) -> Any:
@@ -26,6 +26,13 @@ def copy(target: Any, source: Any, stream: Any) -> None:
             target.data.copy_from_device_async(source.data, source.nbytes, queue)
         else:
             kernels.copy_strided(target, source)
+
+
+def follow(later: Any, earlier: Any) -> None:
+    """Order the stream of one `GpuArray` after what is queued on another's."""
+    event = mark_caller_stream(earlier.gpu, stream_handle(earlier.stream))
+    with driver.on_device(later.gpu):
+        event.precede(stream_handle(later.stream))
 
 
 def clear(target: Any, stream: Any) -> None:

@@ -68,7 +68,12 @@ def copy(target: View, source: View) -> None:
     if target.owner.device == "cpu":
         target.data[...] = data
     elif data.size:
+        across = source.owner.device != "cpu" and data.device.id != target.data.device.id
+        if across:
+            _gpu().follow(target.owner, source.owner)
         _gpu().copy(target.data, data, target.stream)
+        if across:  # the source's GPU must not reuse that memory sooner
+            _gpu().follow(source.owner, target.owner)
 
 
 def copy_in_turns(copies: Iterable[tuple[View, View]]) -> Script[None]:
