@@ -68,7 +68,7 @@ async def average(g):
             assert all(array.strides == params[name].strides for name, array in averages.items())
     with pytest.raises(ValueError, match="has device"):
         sync.ready("on the host", up([0, 0, 0], np.float64))
-    return machine.real or standin.contexts() == {machine.device}
+    return machine.real or machine.contexts() == {machine.device}
 
 
 def test_gradients_of_mixed_layouts_dtypes_and_devices(rig):
