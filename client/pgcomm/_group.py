@@ -216,7 +216,9 @@ class Group(Channel):
         membership = self._membership
         if membership.session.background.inherited:
             raise Error(_fork.MESSAGE)
-        self._engine.fail(GroupError(f"generation {self.generation} ended when this rank began to regroup"))
+        self._engine.fail_in_turn(
+            GroupError(f"generation {self.generation} ended when this rank began to regroup")
+        )
 
         async def regroup() -> Group:
             successor = Group(membership, await membership.regroup(self._generation, patience))

@@ -92,6 +92,9 @@ class Membership:
         # A little over, so that a member that is expelled for being late does not take the others along.
         patience = self.terms.join_timeout + 1.0 if timeout is None else timeout
         try:
+            told = asyncio.Event()
+            old.engine.when_quiet(told.set)  # so that a fault of this rank reaches the daemon first
+            await told.wait()
             new = await self._enter(m.Regroup(old.formed.generation), "regroup", patience)
         except GroupError:
             raise

@@ -13,6 +13,7 @@ import pgcomm
 from tests.client.built.states import assert_same, awkward_state
 from tests.gpu import machine, standin
 from tests.gpu.machine import down, up
+from tests.support.ranks import Ranks
 
 
 def up_as_it_lies(array):
@@ -72,7 +73,7 @@ async def average(g):
 
 
 def test_gradients_of_mixed_layouts_dtypes_and_devices(rig):
-    assert all(rig.ranks(2).run(average))
+    assert all(Ranks(rig.url, rig.fresh(range(2))).run(average))  # kept processes have used other GPUs
 
 
 async def average_behind_a_kernel(g):

@@ -127,6 +127,10 @@ class Engine:
         self.failure = self.failure or error
         self._post(self._finish_what_can_and_fail, None)
 
+    def fail_in_turn(self, error: Error) -> None:
+        """The same, but a cancel that was asked for earlier stays the cause."""
+        self._post(self.fail, error)
+
     def when_quiet(self, action: Callable[[], object]) -> None:
         """Run `action` on the background thread, after all that was posted, with no link being watched."""
 
