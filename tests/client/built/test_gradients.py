@@ -154,6 +154,7 @@ def test_strides_of_axes_of_length_one_do_not_count(ranks):
 async def forget_and_regroup(g):
     params = weights()
     sync = await pgcomm.gradient_sync(g, params)
+    await g.store.barrier("set up", g.size)  # or a slow peer would get the error from gradient_sync
     for name in params:
         if (g.rank, name) != (1, "up"):
             sync.ready(name, np.ones_like(params[name]))
