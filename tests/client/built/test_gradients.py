@@ -178,6 +178,7 @@ def test_a_forgotten_gradient_is_named_on_all_ranks_and_a_regroup_recovers(ranks
 
 async def cancel_finish(g):
     sync = await pgcomm.gradient_sync(g, {"w": np.zeros(3)})
+    await g.store.barrier("set up", g.size)
     if g.rank == 0:
         sync.ready("w", np.zeros(3))
         with pytest.raises(TimeoutError):
