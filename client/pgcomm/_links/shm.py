@@ -25,7 +25,9 @@ _RELEASED = 0  # how many of the other side's messages it is done with
 _NAPS = _LINE  # how often it has gone to sleep
 _HEADS = tuple((2 + slot) * _LINE for slot in range(SLOTS))  # the message's number (from 1), stamp and size
 _HALF = _HEADS[-1] + _LINE
-_HEADER = mmap.PAGESIZE
+# On AMD's Zen 3, memcpy is 13 times slower if its target lies 1 to 31 bytes after its source, modulo a page.
+# Large arrays begin 0, 16 or 64 bytes into a page, so the slots begin nowhere near there.
+_HEADER = 4096 + 21 * 64
 _SIZE = _HEADER + 2 * SLOTS * CHUNK
 
 
