@@ -75,3 +75,34 @@ class Clock:
         """The heap with the next timer."""
         fixed, patient = self._fixed, self._patient
         return fixed if fixed and (not patient or fixed[0] < patient[0]) else patient
+
+
+class Alarms:
+    """Timers with names, of which each is set once at a time."""
+
+    __slots__ = ("_clock", "_timers")
+
+    def __init__(self, clock: Clock) -> None:
+        self._clock = clock
+        self._timers: dict[str, Timer] = {}
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._timers
+
+    def set(self, name: str, seconds: float, action: Callable[[], object]) -> None:
+        """Run `action` later, unless it is due to run already."""
+
+        def run() -> None:
+            del self._timers[name]
+            action()
+
+        if name not in self._timers:
+            self._timers[name] = self._clock.after(seconds, run)
+
+    def cancel(self, name: str, unless_within: float = -math.inf) -> None:
+        if name in self._timers and self._timers[name].when > self._clock.now + unless_within:
+            self._timers.pop(name).cancel()
+
+    def cancel_all(self) -> None:
+        while self._timers:
+            self._timers.popitem()[1].cancel()

@@ -5,7 +5,6 @@ from __future__ import annotations  # else each closure pays for its annotations
 import itertools
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Protocol
 
 from pgproto import messages as m
@@ -14,16 +13,14 @@ from pgproto.layout import to_blocks
 from pgproto.schema import Ranks
 from pgproto.text import duration, name_ranks, printable, ranges
 from pgserver.core import verdicts
-from pgserver.core.clock import Clock, Timer
+from pgserver.core.challenge import GRACE, Challenge
+from pgserver.core.clock import Alarms, Clock
 from pgserver.core.generation import Generation
-from pgserver.core.member import Member, inquire
+from pgserver.core.member import Member
+from pgserver.core.probes import Probes
 from pgserver.core.session import Request, refusal
 
-GRACE = 2.0  # for a holder to answer, or to come back, when somebody else wants its place
 REVIEW = 0.05  # how often contested arrivals are looked at again
-RETURN = 1.0  # after a restart, most members are back within this, so probes wait for it
-MOST_PROBES = 64  # for one member in one round
-PROBE_PAUSES = (0.01, 1.0)  # between rounds of probes: the first, and the longest
 
 
 class Host(Protocol):
@@ -40,19 +37,6 @@ class Host(Protocol):
     def generation_over(self, group: Group, generation: Generation) -> None: ...
 
     def group_empty(self, group: Group) -> None: ...
-
-
-@dataclass(slots=True, eq=False)
-class Challenge:
-    """The question to some occupants whether they are still there."""
-
-    rivals: list[Member]
-    grace: Timer  # a timer and not a time, so that it does not run while the daemon is away
-    alive: Member | None = None
-
-    @property
-    def over(self) -> bool:
-        return self.grace.action is None
 
 
 class Group:
@@ -73,12 +57,11 @@ class Group:
         self._runs: dict[Member, str] = {}
         self._regrouping = 0
         self._tried: dict[Member, float] = {}  # when each last withdrew a regroup
-        self._unreached: dict[bytes, Member] = {}  # seated but disconnected, by listener
-        self._probe_round = 0
         self._settled_at = 0.0
         self._timeout: m.Ended | None = None  # the answer to a withdrawal, until somebody comes or is lost
         self._winding_down = False
-        self._timers: dict[str, Timer] = {}
+        self._alarms = Alarms(clock)
+        self._probes = Probes(self._alarms, lambda: [*self.seated, *self.newcomers, *self._claims])
 
     @property
     def live(self) -> Generation | None:
@@ -106,8 +89,7 @@ class Group:
         for member in generation.present():
             self.seated[member] = None
             self._note_claims(member)
-            self._unreached[member.join.endpoint.listener] = member
-        self._schedule("return", RETURN, self._probe)
+        self._probes.await_return(self.seated)
 
     # Coming
 
@@ -123,8 +105,7 @@ class Group:
         self.generation.end(m.Ended(Cause.REGROUP.value, f"{member} began to regroup"))
         self._wait(request, member)
         self._regrouping += 1
-        if "laggards" not in self._timers:
-            self._schedule("laggards", member.join.join_timeout, self._expel_laggards)
+        self._alarms.set("laggards", member.join.join_timeout, self._expel_laggards)
         self._form()
 
     def _wait(self, request: Request, member: Member) -> None:
@@ -171,9 +152,7 @@ class Group:
         """Admit a claimant, refuse it, or leave it for the next review."""
         challenge = self._claims[member]
         if challenge is not None and challenge.alive is None and challenge.over:
-            rivals, challenge.rivals = challenge.rivals, []
-            # One that has not been back since a restart may not know of it. A probe or its liveness decides.
-            for silent in [rival for rival in rivals if not rival.session.restored]:
+            for silent in challenge.take_losers():
                 self.expel(
                     silent, f"did not answer for {duration(GRACE)} when another process took its place"
                 )
@@ -184,7 +163,7 @@ class Group:
             return
         if challenge is None or (challenge.alive is not None and not self._occupies(challenge.alive)):
             by_rank = self._holders.get(-1 if member.rank is None else member.rank) is rival
-            self._claims[member] = self._challenge([rival]) if by_rank else self._challenge_all()
+            self._claims[member] = Challenge(self._clock, [rival]) if by_rank else self._challenge_all()
         elif challenge.alive is not None and complaint is not None:
             assert member.request is not None
             member.request.answer(m.Refused(Code.JOIN.value, f"group {self.name!r}: {complaint}"))
@@ -193,7 +172,7 @@ class Group:
             return
         elif challenge.alive is not None:
             self._claims[member] = None  # ask again: it is still in the way, but may yet die unseen
-        self._schedule("claims", REVIEW, self._review_all)
+        self._alarms.set("claims", REVIEW, self._review_all)
 
     def _review_all(self) -> None:
         for member in list(self._claims):
@@ -222,29 +201,15 @@ class Group:
         if other is not None and member.join.run_id not in (None, run):
             complaint = f"this process has run id {member.join.run_id!r}, but {other} lives and has {run!r}"
             return other, None if winding_down else complaint
-        if self.seated and len(self._unreached) == len(self.seated) and member.rank is None:
+        if self.seated and len(self._probes.suspects) == len(self.seated) and member.rank is None:
             return first, None  # nobody is left to find out whether they are dead
         return None, None
-
-    def _challenge(self, rivals: list[Member]) -> Challenge:
-        challenge = Challenge(rivals, self._clock.after(GRACE, lambda: None))
-        for rival in rivals:
-            inquire(self._clock, [rival], GRACE, self._noting_life(challenge, rival))
-        return challenge
-
-    @staticmethod
-    def _noting_life(challenge: Challenge, rival: Member) -> Callable[[list[Member]], None]:
-        def note(silent: list[Member]) -> None:
-            if not silent:
-                challenge.alive = rival
-
-        return note
 
     def _challenge_all(self) -> Challenge:
         """One challenge serves all the claimants of a restarted job."""
         shared = self._challenge_to_all
         if shared is None or shared.alive is not None or shared.over:
-            shared = self._challenge_to_all = self._challenge([*self.seated, *self.newcomers])
+            shared = self._challenge_to_all = Challenge(self._clock, [*self.seated, *self.newcomers])
         return shared
 
     def _admit(self, member: Member) -> None:
@@ -268,7 +233,7 @@ class Group:
         if size < terms.min_size:
             return
         if not self.seated and size < terms.max_size and self._clock.now < self._settled_at:
-            self._schedule("settle", self._settled_at - self._clock.now, self._form)
+            self._alarms.set("settle", self._settled_at - self._clock.now, self._form)
             return
 
         admitted = list(itertools.islice(self.newcomers, size - len(self.seated)))
@@ -285,7 +250,7 @@ class Group:
         self.seated = dict.fromkeys(members)
         self._regrouping, self._winding_down = 0, False
         self._tried.clear()
-        self._cancel("laggards")
+        self._alarms.cancel("laggards")
         previous, self.generation = self.generation, Generation(self._clock, self, self._next_number, members)
         self._next_number += 1
         self._host.generation_formed(self, previous)
@@ -365,7 +330,7 @@ class Group:
         for member in [member for member in self.seated if member.request is None]:
             patience = member.join.join_timeout
             if member in self._tried and (left := self._tried[member] + patience - self._clock.now) > 0:
-                self._schedule("laggards", left + REVIEW, self._expel_laggards)
+                self._alarms.set("laggards", left + REVIEW, self._expel_laggards)
             else:
                 self.expel(member, f"did not regroup within {duration(patience)}")
 
@@ -376,66 +341,32 @@ class Group:
         self._host.member_going(self, member)
         if member.rank is not None and self._holders.get(member.rank) is member:
             del self._holders[member.rank]
-        self._unreached.pop(member.join.endpoint.listener, None)
+        self._probes.forget(member)
         for table in (self.seated, self.newcomers, self._claims, self._runs):
             table.pop(member, None)
         if self.seated or self.newcomers or self._claims:
             # Not at once: others may be about to go for the same reason.
-            self._schedule("form", 0, self._form)
+            self._alarms.set("form", 0, self._form)
         else:
-            for name in list(self._timers):
-                self._cancel(name)
+            self._alarms.cancel_all()
             self._host.group_empty(self)
 
-    # Finding out whether a disconnected member is dead
+    # Connections
 
     def disconnected(self, member: Member) -> None:
         if member in self.seated:
-            self._unreached[member.join.endpoint.listener] = member
-            self._probe_round = 0
-            if "probe" in self._timers and self._timers["probe"].when > self._clock.now + PROBE_PAUSES[0]:
-                self._cancel("probe")
-            self._schedule("probe", 0, self._probe)
+            self._probes.suspect(member)
 
     def reconnected(self, member: Member) -> None:
-        self._unreached.pop(member.join.endpoint.listener, None)
+        self._probes.forget(member)
         member.ask_again()
         if member in self.seated and self.generation is not None and self.generation.ending is not None:
             member.session.send(self.generation.ending)
 
     def found_gone(self, listener: bytes) -> None:
         """A peer found the listener closed. With the daemon's connection closed too, that is death."""
-        if member := self._unreached.get(listener):
+        if member := self._probes.suspects.get(listener):
             self.expel(member, "died")
-
-    def _probe(self) -> None:
-        if not self._unreached or "return" in self._timers:
-            return
-        everyone = itertools.chain(self.seated, self.newcomers, self._claims)
-        probers = [member for member in everyone if member.session.connected]
-        suspects = list(self._unreached.values())
-        most = MOST_PROBES * len(probers) // 2
-        start = self._probe_round * most % len(suspects)
-        for index, member in enumerate((suspects[start:] + suspects[:start])[:most]):
-            for turn in {(index + 2 * self._probe_round + extra) % len(probers) for extra in (0, 1)}:
-                probers[turn].session.send(m.Probe(member.join.endpoint))
-        first, longest = PROBE_PAUSES
-        self._schedule("probe", min(first * 2 ** min(self._probe_round, 10), longest), self._probe)
-        self._probe_round += 1
-
-    def _schedule(self, name: str, seconds: float, action: Callable[[], None]) -> None:
-        """Run `action` later, unless it is due to run already."""
-
-        def run() -> None:
-            del self._timers[name]
-            action()
-
-        if name not in self._timers:
-            self._timers[name] = self._clock.after(seconds, run)
-
-    def _cancel(self, name: str) -> None:
-        if timer := self._timers.pop(name, None):
-            timer.cancel()
 
 
 def _sizes(join: m.Join) -> str:
