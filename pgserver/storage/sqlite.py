@@ -66,7 +66,9 @@ class SqliteStorage(Storage):
     async def snapshot(self) -> Mapping[bytes, bytes]:
         if not self._path.exists():
             raise StartError(f"cannot open {self}: there is no such file")
-        return await self._load(self._read)
+        # SQLite would make a log beside it even to read. With no log there, the file is all there is.
+        sealed = not (os.access(self._path.parent, os.W_OK) or os.path.exists(f"{self._path.resolve()}-wal"))
+        return await self._load(lambda: self._read("immutable=1" if sealed else "mode=ro"))
 
     async def _load(self, read: Callable[[], dict[bytes, bytes]]) -> dict[bytes, bytes]:
         try:
@@ -101,11 +103,11 @@ class SqliteStorage(Storage):
     def _lock_and_read(self) -> dict[bytes, bytes]:
         if self._lock is None:
             self._take_lock()
-        return self._read()
+        return self._read("mode=ro")
 
-    def _read(self) -> dict[bytes, bytes]:
+    def _read(self, how: str) -> dict[bytes, bytes]:
         # Read-only, so that not even a checkpoint touches a file that is then refused.
-        with contextlib.closing(sqlite3.connect(f"{self._path.as_uri()}?mode=ro", uri=True)) as reader:
+        with contextlib.closing(sqlite3.connect(f"{self._path.as_uri()}?{how}", uri=True)) as reader:
             reader.execute("BEGIN")  # one moment, even if a daemon is writing
             application, version, tables = reader.execute(
                 "SELECT *, (SELECT count(*) FROM sqlite_master) "

@@ -8,6 +8,7 @@ import shutil
 import signal
 import sqlite3
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -208,14 +209,28 @@ async def test_a_file_of_format_1_still_opens(tmp_path):
     assert survivor.value(m.Get(["k", "n"])) == [b"a value", b"42"]
 
 
-@pytest.fixture
-def small_disk(tmp_path):
-    """A command prefix under which `tmp_path` is a file system of 4 MiB."""
-    mount = 'mount -t tmpfs -o size=4m tmpfs "$0" && exec "$@"'
-    prefix = ["unshare", "--map-root-user", "--mount", "sh", "-c", mount, tmp_path]
+def mounted(options, folder):
+    """A command prefix under which something is mounted on `folder`, which `options` may call $0."""
+    mount = f'mount {options} "$0" && exec "$@"'
+    prefix = ["unshare", "--map-root-user", "--mount", "sh", "-c", mount, folder]
     if not shutil.which("unshare") or subprocess.run([*prefix, "true"], capture_output=True).returncode:
         pytest.skip("it needs to mount a file system in a namespace")
     return prefix
+
+
+@pytest.fixture
+def small_disk(tmp_path):
+    return mounted("-t tmpfs -o size=4m tmpfs", tmp_path)
+
+
+async def test_a_backup_is_imported_from_a_read_only_file_system(tmp_path):
+    (backups := tmp_path / "backups").mkdir()
+    async with opened(backups / "backup") as (storage, _):
+        await storage.commit({b"k": b"v"})
+    command = [sys.executable, "-m", "pgserver", "--state", tmp_path / "new", "--import", backups / "backup"]
+    subprocess.run([*mounted('--bind -o ro "$0"', backups), *command], check=True, timeout=60)
+    async with opened(tmp_path / "new") as (_, records):
+        assert records == {b"k": b"v"}
 
 
 async def until_it_is_taken(write):
