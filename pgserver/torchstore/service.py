@@ -76,5 +76,9 @@ def _addresses(text: str, default_host: str) -> Iterator[Address]:
                 f"--torch-ports has {part!r}: write a port, or up to {MAX_PORTS} as in 29700-29709, "
                 "with HOST: before it if that is not the daemon's own"
             )
-        host = parse_address(match["host"]).host if match["host"] else default_host
+        try:
+            host = parse_address(match["host"]).host if match["host"] else default_host
+        except ValueError:
+            complaint = "its HOST must be a name or an address, with an IPv6 address in brackets"
+            raise StartError(f"--torch-ports has {part!r}: {complaint}") from None
         yield from (Address(host, port) for port in ports)

@@ -42,6 +42,10 @@ def test_a_port_in_use_is_one_line(daemon):
     assert "Address already in use" in refusal_to_start("--listen", daemon.url)
 
 
+def test_a_bad_host_among_the_torch_ports_is_one_line():
+    assert "--torch-ports" in refusal_to_start("--torch-ports", "::1:0")
+
+
 def test_every_flag_has_a_variable_and_the_flag_wins():
     environment = {
         "PGSERVER_LISTEN": " TCP://LocalHost:7\r\n",
