@@ -20,6 +20,7 @@ from pgserver.core.store import Store
 # How long a verdict waits for the ranks' reports, and for ranks that are late to a mismatch.
 PATIENCE = 0.25
 KEPT_CLOSED_LANES = 1024
+LONGEST_TEXT = 2**15  # of a fault, since it goes to every member and is kept with the job
 
 
 class Owner(Protocol):
@@ -153,7 +154,8 @@ class Generation:
             self._judge_link(member, peer, step, printable(fault.text))
         else:
             deed = printable(fault.text) + ("" if step is None else f" in {verdicts.title(step)}")
-            self.end(verdicts.peer_failure(member, deed + self._was_waiting_for(member, step), fault.text))
+            deed += self._was_waiting_for(member, step)
+            self.end(verdicts.peer_failure(member, deed, fault.text[:LONGEST_TEXT]))
 
     def _was_waiting_for(self, member: Member, step: m.Step | None) -> str:
         # Only after a long wait have all those who arrived said so.

@@ -40,6 +40,9 @@ class Watcher:
     backlog: deque[Logged] = field(default_factory=deque)
     poll: Request | None = None
 
+    def weight(self) -> int:
+        return sum(logged.weight for logged in self.backlog)
+
     def record(self) -> object:
         present = takewhile(lambda logged: logged.serial <= self.since, self.backlog)
         return self.prefix, self.since, self.taken, [logged.serial for logged in present]
@@ -70,6 +73,7 @@ class Watches:
         self._by_session.setdefault(watcher.session, {})[watcher.id] = watcher
         self._by_prefix.setdefault(watcher.prefix, {})[watcher] = None
         self._lengths[len(watcher.prefix)] += 1
+        self._quota.watchers[watcher] = self
         self._quota.backlog += CHANGE_WEIGHT + len(watcher.prefix)
         for logged in backlog:
             self._hold(watcher, logged)
@@ -84,6 +88,7 @@ class Watches:
         if not self._by_prefix[watcher.prefix]:
             del self._by_prefix[watcher.prefix]
         self._lengths -= Counter([len(watcher.prefix)])
+        del self._quota.watchers[watcher]
         self._quota.backlog -= CHANGE_WEIGHT + len(watcher.prefix)
         while watcher.backlog:
             self._release(watcher.backlog.pop())
@@ -96,7 +101,7 @@ class Watches:
             self.close(session, watch)
 
     def close_all(self, reply: m.Message) -> None:
-        for watcher in self._all():
+        for watcher in [each for own in self._by_session.values() for each in own.values()]:
             if watcher.poll is not None:
                 watcher.poll.answer(reply)
             self.close(watcher.session, watcher.id)
@@ -170,15 +175,16 @@ class Watches:
             self._context.journal.put(("change", self._path, logged.serial), None, urgent=False)
 
     def _shed(self) -> None:
-        """Close the watches that are furthest behind, until the job is within its limit."""
-        if self._quota.backlog > self._quota.limits.max_job_backlog:
-            for watcher in sorted(self._all(), key=lambda each: -len(each.backlog)):
-                self.close(watcher.session, watcher.id)
-                if self._quota.backlog <= self._quota.limits.max_job_backlog:
-                    break
-
-    def _all(self) -> list[Watcher]:
-        return [watcher for own in self._by_session.values() for watcher in own.values()]
+        """Close the watches that hold most, on any of the job's stores, until it is within its limit."""
+        quota, limit = self._quota, self._quota.limits.max_job_backlog
+        if quota.backlog <= limit:
+            return
+        newest_first = reversed(quota.watchers.items())
+        for watcher, owner in sorted(newest_first, key=lambda item: -item[0].weight()):
+            # Weighing is a pass over every backlog, so it makes room for more than the next change.
+            if quota.backlog <= (0.9 * limit if watcher.backlog else limit):
+                break
+            owner.close(watcher.session, watcher.id)
 
     def _save(self, watcher: Watcher, record: object, urgent: bool = True) -> None:
         self._context.journal.put(("watch", self._path, watcher.session.id, watcher.id), record, urgent)

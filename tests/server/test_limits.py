@@ -102,6 +102,34 @@ def test_a_watcher_that_falls_behind_is_closed_and_one_that_keeps_up_is_not():
     assert refused_by("max-job-backlog", slow.ask(m.Poll(1, 0)))
 
 
+@pytest.mark.parametrize("scope", [None, m.Scope(0)], ids=["the same store", "another store"])
+def test_the_watch_that_holds_most_is_closed_and_not_the_one_with_most_changes(scope):
+    (client,) = World(max_job_backlog=50_000).group(1)
+    client.value(m.Watch(1, "large", scope))
+    client.value(m.Watch(2, "small"))
+    for _ in range(3):
+        client.value(m.Set({"large": bytes(22_000)}, scope=scope))
+    client.value(m.Set({f"small/{number}": b"" for number in range(30)}))
+    assert refused_by("max-job-backlog", client.ask(m.Poll(1, 0, scope)))
+    assert len(client.ask(m.Poll(2, 0)).changes) == 30
+
+
+def test_a_watch_for_which_there_is_no_room_does_not_close_an_earlier_one():
+    client = World(max_job_backlog=600).client()
+    for watch in range(3):
+        client.value(m.Watch(watch))
+    assert client.ask(m.Poll(0, 0)) is client.ask(m.Poll(1, 0)) is None
+    assert refused_by("max-job-backlog", client.ask(m.Poll(2, 0)))
+
+
+def test_a_long_fault_is_cut_short_before_it_goes_to_every_member_and_is_kept():
+    world = World()
+    culprit, other = world.group(2)
+    culprit.ask(m.Fault(0, "peer", "x" * 1_000_000))
+    assert other.last(m.Ended).text.startswith("x" * 2000)
+    assert sum(map(len, world.records.values())) < 100_000
+
+
 def test_many_watchers_share_one_copy_of_a_value():
     world = World(max_job_backlog=50_000)
     world.client().value(m.Set({"k": bytes(100_000)}))
