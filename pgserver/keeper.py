@@ -133,7 +133,8 @@ class Keeper:
                     break
                 retry_at = monotonic() + RETRY
         daemon.journal.put(("ballast",), None)
-        daemon.read_only = None
+        daemon.resume_writes()
+        self._shell.flush()
         log.info("%s has room again", self._storage)
 
     async def _nap(self, seconds: float) -> None:

@@ -59,6 +59,7 @@ class Daemon:
         self._public = public
         self._connections = self.roster.connections
         self._explaining: dict[Group, list[Request]] = {}
+        self._withheld: dict[tuple[Session, int], Peer] = {}  # kept reply -> where it was last asked for
         self.begin_run(self.context.new_secret()[:8].hex(), 0)
 
     def begin_run(self, instance: str, run: int) -> None:
@@ -80,7 +81,10 @@ class Daemon:
             return
         session.heard = now
         if request_id in session.replies:
-            session.send(session.replies[request_id], request_id)
+            if (session, request_id) in self._withheld:
+                self._withheld[session, request_id] = connection
+            else:
+                session.send(session.replies[request_id], request_id)
             return
         if request_id in session.waits:
             raise ProtocolError(f"request id {request_id} is in use")
@@ -93,10 +97,15 @@ class Daemon:
         request = Request(session, request_id, message.once and not session.local, size)
         try:
             self._admit(session, message, size)
-            if (reply := self._handle(request, message)) is not None:
+            if (reply := self._handle(request, message)) is None:
+                if request_id in session.waits:
+                    self._admit_wait(request, message)
+            elif self.read_only is not None and _puts_back(message):
+                # Unanswered, the client still has the item, and sends it again if this daemon dies.
+                session.keep_reply(request_id, reply)
+                self._withheld[session, request_id] = connection
+            else:
                 request.answer(reply)
-            elif request_id in session.waits:
-                self._admit_wait(request, message)
         except Refusal as refused:
             self._refuse(request, refused.reply)
 
@@ -121,6 +130,14 @@ class Daemon:
         self.clock.postpone(seconds)
         for session in self.sessions.values():
             session.heard += seconds
+
+    def resume_writes(self) -> None:
+        """Storage has room again."""
+        self.read_only = None
+        withheld, self._withheld = self._withheld, {}
+        for (session, request_id), connection in withheld.items():
+            if session.connection is connection and request_id in session.replies:
+                session.send(session.replies[request_id], request_id)
 
     def review_rights(self) -> None:
         """The tokens have changed: hang up on the clients that they no longer admit."""
@@ -229,8 +246,7 @@ class Daemon:
             raise refusal(Code.UNSUPPORTED, "a local session is not stored, so nothing stored can be its own")
         if size > FRAME_OVERHEAD and type(message) not in STORE_REQUESTS:
             raise refusal(Code.LIMIT, f"{message.kind} has {size} bytes; the limit is {FRAME_OVERHEAD}")
-        # A cancelled pop has no caller left to hear a refusal, so its item is always taken back.
-        if message.once and not (type(message) is m.Push and message.ticket is not None):
+        if message.once and not _puts_back(message):
             if self.read_only is not None and type(message) is not m.Watch:
                 raise refusal(Code.LIMIT, self.read_only)
             session.quota.check_pending()
@@ -325,3 +341,8 @@ class Daemon:
         if job is not None:
             log.info("job %r: deleted by an admin", name)
             self.roster.delete(job, "an admin deleted the job")
+
+
+def _puts_back(message: m.Message) -> bool:
+    """A cancelled pop has no caller left to hear a refusal, so its item is taken even by a full daemon."""
+    return type(message) is m.Push and message.ticket is not None

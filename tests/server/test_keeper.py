@@ -6,18 +6,20 @@ import contextlib
 import pytest
 
 import pgcomm
+from pgproto import messages as m
 from pgproto.address import Address
 from pgserver.core.access import Access
 from pgserver.core.limits import Limits
 from pgserver.native import NativeService
 from pgserver.shell import Shell, bind
-from pgserver.storage import Storage, Superseded
+from pgserver.storage import Storage, StorageFull, Superseded
+from tests.support.core import World
 
 
 class Scripted(Storage):
     shared = True
     certain = True
-    add_flags = from_options = close = None
+    add_flags = from_options = snapshot = close = None
 
     def __init__(self):
         self.records, self.batches = {}, []
@@ -25,6 +27,7 @@ class Scripted(Storage):
         self.elected.set()
         self.flowing.set()
         self.failure = None
+        self.full = False
 
     async def open(self, superseded):
         self.supersede = superseded
@@ -35,6 +38,8 @@ class Scripted(Storage):
         if not self.flowing.is_set():
             self.blocked.set()
         await self.flowing.wait()
+        if self.full:
+            raise StorageFull("the test says so")
         failure, self.failure = self.failure, None
         if failure != "before":
             self.batches.append(batch)
@@ -110,3 +115,15 @@ async def test_a_read_waits_for_confirmation_while_the_storage_is_not_certain(se
         assert not reading.done()
         storage.flowing.set()
         assert await reading == b"v"
+
+
+async def test_an_item_that_is_put_back_into_full_storage_is_there_when_that_is_acknowledged(served):
+    storage, connect = served
+    async with connect() as store:
+        storage.full = True
+        putting_back = store._ask(m.Push("q", b"item", ticket=0), None)
+        with pytest.raises(pgcomm.LimitError):
+            await store.set("k", b"")
+        storage.full = False
+        await putting_back
+        assert World(records=storage.records).client().ask(m.Pop("q")) == m.Item(b"item", 0)

@@ -126,6 +126,30 @@ def test_while_storage_is_full_writes_are_refused_and_reads_and_resends_go_on():
     assert client.value(m.Peek("n")) == b"1"
 
 
+@pytest.mark.parametrize("outcome", ["room", "room while it is away", "a kill"])
+def test_an_item_that_is_put_back_while_storage_is_full_is_acknowledged_only_once_it_is_stored(outcome):
+    world = World()
+    client = world.client()
+    client.value(m.Push("q", b"item"))
+    item = client.ask(m.Pop("q"))
+    stored = dict(world.records)
+    world.daemon.read_only = "no room"
+    putting_back = client.start(m.Push("q", item.value, item.ticket))
+    client.connect()
+    assert putting_back.reply is None
+    if outcome == "a kill":
+        world.records = stored
+        world.restart()
+    elif outcome == "room while it is away":
+        client.disconnect()
+    world.daemon.resume_writes()
+    world.flush()
+    if client.link is None:
+        client.connect()
+    assert putting_back.reply == m.Ok()
+    assert [client.ask(m.Pop("q")), client.ask(m.Pop("q"))] == [item, None]
+
+
 @pytest.fixture
 def guarded():
     tokens = {"admin": ADMIN, "team": Rights(("one", "team-*"))}
