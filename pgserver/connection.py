@@ -64,7 +64,7 @@ class Connection(asyncio.Protocol):
     @property
     def peer(self) -> str:
         where = self._transport.get_extra_info("peername")
-        return str(Address(*where[:2])).partition("://")[2] if where else "an unknown address"
+        return Address(*where[:2]).host_and_port if where else "an unknown address"
 
     @property
     def secure(self) -> bool:
@@ -104,14 +104,10 @@ class Connection(asyncio.Protocol):
         if not (self.surplus or self._closing):
             self._pool.clear_deadline(self)
 
-    def expect_handshake(self) -> None:
-        """Cut the connection unless `established` is called within the handshake timeout."""
-        if not self._closing:
-            self._pool.set_deadline(self)
-
     def close(self) -> None:
         """Send what is queued and hang up. A client that does not read is cut off in the end."""
-        self.expect_handshake()
+        if not self._closing:
+            self._pool.set_deadline(self)
         self._closing = True
         self.send()
 

@@ -81,13 +81,12 @@ def _from_environment(
     arguments = []
     for action in parser._actions:
         flag = action.option_strings[-1]
-        variable = f"PGSERVER_{flag.lstrip('-').replace('-', '_').upper()}"
-        value = environment.get(variable, "").strip()
-        if not value or flag in ("--help", "--version") or given & set(action.option_strings):
+        if flag in ("--help", "--version") or flag in given:
             continue
-        if isinstance(action, argparse._AppendAction):
-            arguments += [f"{flag}={each}" for each in value.split()]
-        elif action.nargs != 0:
+        variable = f"PGSERVER_{flag.lstrip('-').replace('-', '_').upper()}"
+        if not (value := environment.get(variable, "").strip()):
+            continue
+        if action.nargs != 0:
             arguments.append(f"{flag}={value}")
         elif value.lower() in _YES:
             arguments.append(flag)

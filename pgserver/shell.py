@@ -82,13 +82,12 @@ class Shell:
             old.roster.detach(session)
             peer.deliver(0, None)
 
-    async def listen(self, listener: socket.socket, accept: Accept | None = None) -> asyncio.Server:
+    async def listen(self, listener: socket.socket, accept: Accept | None = None) -> None:
         """Serve a socket from `bind`. Without `accept`, each connection's first byte picks its service."""
         server = await self._loop.create_server(
             lambda: Connection(self, accept), sock=listener, backlog=socket.SOMAXCONN
         )
-        self._servers = [*filter(lambda each: each.is_serving(), self._servers), server]
-        return server
+        self._servers.append(server)
 
     def service_for(self, opening: bytes) -> Accept:
         for service in self.services:

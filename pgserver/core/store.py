@@ -7,20 +7,16 @@ import itertools
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TypeVar
 
 from pgproto import messages as m
 from pgproto.errors import Code
 from pgserver.core.clock import Timer
 from pgserver.core.context import Context
+from pgserver.core.index import unfile
 from pgserver.core.journal import Key
 from pgserver.core.quota import Quota, size_of
 from pgserver.core.session import Refusal, Request, Session, refusal, withdrawn
 from pgserver.core.watches import Watches
-
-K = TypeVar("K")
-V = TypeVar("V")
-W = TypeVar("W")
 
 STORE_WEIGHT = 2048  # roughly what an empty store takes
 
@@ -202,7 +198,7 @@ class Store:
         if entry.expiry is not None:
             entry.expiry.cancel()
         if entry.owner is not None:
-            _discard(self._owned, entry.owner, key)
+            unfile(self._owned, entry.owner, key)
         self.quota.grow(-1, -size_of(key) - len(entry.value))
         self._journal.put(("key", self._path, key), None)
 
@@ -224,7 +220,7 @@ class Store:
             return self._values(keys) if reader.message.values else m.Ok()
 
         def withdraw() -> Callable[[], m.Message]:
-            _discard(self._readers, reader.unseen[-1], reader)
+            unfile(self._readers, reader.unseen[-1], reader)
             missing = self._missing(keys)
             more = f" and {len(missing) - 10} more" if len(missing) > 10 else ""
             return withdrawn(f"nobody has set {', '.join(map(repr, missing[:10]))}{more}", missing)
@@ -252,7 +248,7 @@ class Store:
             self.quota.check_return()
         if poppers := self._poppers.get(message.key):
             request = next(iter(poppers))
-            _discard(self._poppers, message.key, request)
+            unfile(self._poppers, message.key, request)
             request.answer(m.Item(message.value, ticket))
         else:
             if message.ticket is None:
@@ -275,7 +271,7 @@ class Store:
         self.quota.check_name(key)
 
         def withdraw() -> Callable[[], m.Message]:
-            _discard(self._poppers, key, request)
+            unfile(self._poppers, key, request)
             return withdrawn(f"queue {key!r} is empty", [key])
 
         self._poppers.setdefault(key, {})[request] = None
@@ -294,7 +290,7 @@ class Store:
 
         def withdraw() -> Callable[[], m.Message]:
             count = len(arrivals)
-            _discard(self._barriers, name, request)
+            unfile(self._barriers, name, request)
             return withdrawn(f"only {count} of {size} arrived at barrier {name!r}")
 
         if len(arrivals) < size:
@@ -304,9 +300,3 @@ class Store:
             for arrival in self._barriers.pop(name):
                 arrival.answer(release)
         return None
-
-
-def _discard(index: dict[K, dict[V, W]], key: K, item: V) -> None:
-    del index[key][item]
-    if not index[key]:
-        del index[key]

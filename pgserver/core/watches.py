@@ -10,6 +10,7 @@ from itertools import takewhile
 from pgproto import messages as m
 from pgproto.errors import Code
 from pgserver.core.context import Context
+from pgserver.core.index import unfile
 from pgserver.core.journal import Key
 from pgserver.core.quota import Quota
 from pgserver.core.session import Request, Session, refusal, withdrawn
@@ -79,14 +80,10 @@ class Watches:
             self._hold(watcher, logged)
 
     def close(self, session: Session, watch: int) -> None:
-        own = self._by_session.get(session, {})
-        if (watcher := own.pop(watch, None)) is None:
+        if (watcher := self._by_session.get(session, {}).get(watch)) is None:
             return
-        if not own:
-            del self._by_session[session]
-        del self._by_prefix[watcher.prefix][watcher]
-        if not self._by_prefix[watcher.prefix]:
-            del self._by_prefix[watcher.prefix]
+        unfile(self._by_session, session, watch)
+        unfile(self._by_prefix, watcher.prefix, watcher)
         self._lengths -= Counter([len(watcher.prefix)])
         del self._quota.watchers[watcher]
         self._quota.backlog -= CHANGE_WEIGHT + len(watcher.prefix)

@@ -47,9 +47,9 @@ class Storage(ABC):
         An empty batch only confirms that this is still the writer. Raises StorageFull or Superseded.
         """
 
+    @abstractmethod
     async def snapshot(self) -> Mapping[bytes, bytes]:
         """All records at one moment, without `open` and beside a running daemon. May raise StartError."""
-        raise NotImplementedError
 
     @property
     def certain(self) -> bool:

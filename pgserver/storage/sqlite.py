@@ -146,9 +146,8 @@ class SqliteStorage(Storage):
                 # No rollback journal: one left by a kill could not be undone by the read-only check.
                 writer.executescript("PRAGMA journal_mode = MEMORY;" + _SCHEMA)
                 self._new = False
-            writer.executescript(
-                f"PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL;PRAGMA journal_size_limit = {LOG_SIZE}"
-            )
+            writer.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL")
+            writer.executescript(f"PRAGMA journal_size_limit = {LOG_SIZE}")
         except sqlite3.Error:
             writer.close()
             raise

@@ -9,6 +9,7 @@ from pgproto import messages as m
 from pgproto.errors import ProtocolError
 from pgproto.text import printable
 from pgserver.core.access import Rights
+from pgserver.core.index import unfile
 from pgserver.core.session import WAIT_WEIGHT, Refusal
 from pgserver.local import LocalSession
 from pgserver.shell import Shell
@@ -193,9 +194,9 @@ class Keyspace:
     def cancel_wait(self, client: Client) -> None:
         self._weigh(client, 0)
         while client.awaited:
-            _discard(self._waiting, client.awaited.pop(), client)
+            unfile(self._waiting, client.awaited.pop(), client)
         if client.barrier is not None:
-            _discard(self._at_barrier, client.barrier, client)
+            unfile(self._at_barrier, client.barrier, client)
             client.barrier = None
 
     def _written(self, key: str) -> None:
@@ -203,7 +204,7 @@ class Keyspace:
             return
         is_item = self._pushing or key not in self._store.entries
         for client in [next(iter(self._waiting[key]))] if is_item else list(self._waiting[key]):
-            _discard(self._waiting, key, client)
+            unfile(self._waiting, key, client)
             client.awaited.remove(key)
             if not client.awaited:
                 self._weigh(client, 0)
@@ -258,9 +259,3 @@ def _number(key: str, text: bytes) -> int:
         if -(2**63) <= number < 2**63:
             return number
     raise ProtocolError(f"cannot add to key {key[:100]!r}: it holds {text[:40]!r}, not a 64-bit integer")
-
-
-def _discard(index: dict[str, dict[Client, None]], key: str, client: Client) -> None:
-    del index[key][client]
-    if not index[key]:
-        del index[key]

@@ -18,9 +18,12 @@ class Address(NamedTuple):
     def tls(self) -> bool:
         return False
 
+    @property
+    def host_and_port(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
     def __str__(self) -> str:
-        host = f"[{self.host}]" if ":" in self.host else self.host
-        return f"{'pgcomms' if self.tls else 'pgcomm'}://{host}:{self.port}"
+        return f"{'pgcomms' if self.tls else 'pgcomm'}://{self.host_and_port}"
 
 
 class TlsAddress(Address):

@@ -82,7 +82,7 @@ def _url(text: str) -> str:
         address = parse_address(where if re.search(r":\d+$", where) else f"{where}:{ETCD_PORT}")
     except ValueError:
         raise mistake from None
-    return f"{scheme or 'http'}://{str(address).partition('://')[2]}"
+    return f"{scheme or 'http'}://{address.host_and_port}"
 
 
 def _lease(text: str) -> int:
