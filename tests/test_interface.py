@@ -3,6 +3,8 @@
 After an addition, `python -m tests.test_interface > tests/interface.txt` records it.
 """
 
+import ast
+import asyncio
 import dataclasses
 import inspect
 import re
@@ -10,7 +12,18 @@ import subprocess
 import sys
 from pathlib import Path
 
+from prometheus_client.parser import text_string_to_metric_families
+
 import pgcomm
+from pgproto.address import Address
+from pgserver.core.access import Access
+from pgserver.core.limits import Limits
+from pgserver.flags import parse_flags
+from pgserver.shell import Shell
+from pgserver.web import site
+from pgserver.web.metrics import Metrics
+
+ANY = "..."  # for a label whose values are not promised
 
 
 def parameters(function):
@@ -58,11 +71,56 @@ def flags(*command):
             yield from flags(*command, subcommand)
 
 
+def client_variables():
+    """Each name that stands alone as a string in the client's source, be it read or set."""
+    for path in Path(pgcomm.__file__).parents[1].glob("pgcomm*/**/*.py"):
+        for node in ast.walk(ast.parse(path.read_bytes())):
+            if isinstance(node, ast.Constant) and re.fullmatch(r"PGCOMM_[A-Z0-9_]+", str(node.value)):
+                yield f"${node.value}"
+
+
+def daemon_variables():
+    asked = []
+
+    class Environment(dict):
+        def get(self, name, default=None):
+            asked.append(f"${name}")
+            return default
+
+    parse_flags([], Environment())
+    return asked
+
+
+def routes(shell):
+    served = site.Site(shell)
+    parts_of_the_page = site._FILES.keys() - {"/"}
+    yield from (f"GET {path}" for path in (served._probes | served._routes).keys() - parts_of_the_page)
+    yield from (f"GET /status?{name}" for name in site._STATUS_PARAMETERS)
+
+
+def metrics(shell):
+    shell.counters.requests[ANY] = shell.counters.dropped[ANY] = 1
+    scraped = Metrics(shell).response().body.decode().replace(f'"{pgcomm.__version__}"', f'"{ANY}"')
+    for family in text_string_to_metric_families(scraped):
+        if not family.name.startswith("process_"):
+            assert family.samples, f"count something in {family.name}, so that its labels show"
+            for sample in family.samples:
+                labels = "".join(f"{{{name}={value}}}" for name, value in sample.labels.items())
+                yield f"metric {sample.name}{labels} is a {family.type}"
+
+
+async def http():
+    shell = Shell(Address("127.0.0.1", 0), False, Limits(), Access())  # it opens no socket
+    return [*routes(shell), *metrics(shell)]
+
+
 def interface():
-    return sorted({*python_names(pgcomm), *flags("pgcomm"), *flags("pgserver")})
+    commands = [*flags("pgcomm"), *flags("pgserver")]
+    variables = [*client_variables(), *daemon_variables()]
+    return sorted({*python_names(pgcomm), *commands, *variables, *asyncio.run(http())})
 
 
-def test_names_signatures_and_flags_are_the_recorded_ones():
+def test_names_signatures_flags_variables_routes_and_metrics_are_the_recorded_ones():
     assert interface() == Path(__file__).with_name("interface.txt").read_text().splitlines()
 
 

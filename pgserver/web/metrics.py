@@ -17,6 +17,8 @@ from pgserver.shell import Shell
 from pgserver.web.http import Response
 
 _CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+_REFUSALS = set(Code) - {Code.WITHDRAWN}
+_ENDINGS = set(Cause) - {Cause.EXPELLED}
 
 
 class Metrics(Collector):
@@ -66,15 +68,15 @@ class Metrics(Collector):
             ("sent_bytes", "Bytes sent.", counters.bytes_sent),
             ("jobs_expired", "Idle jobs that were deleted.", counters.expired_jobs),
             ("paused_seconds", "Time that the daemon was stopped or starved.", counters.paused_seconds),
-            ("commits", "Batches written to storage.", counters.commits),
-            ("commit_seconds", "Time spent writing to storage.", counters.commit_seconds),
-            ("commit_failures", "Batches that storage refused.", counters.failed_commits),
+            ("storage_writes", "Batches written to storage.", counters.commits),
+            ("storage_write_seconds", "Time spent writing to storage.", counters.commit_seconds),
+            ("storage_write_failures", "Batches that storage refused.", counters.failed_commits),
         ):
             yield CounterMetricFamily(f"pgserver_{name}", meaning, value)
         for name, meaning, label, counts, expected in (
             ("requests", "Messages from clients.", "kind", counters.requests, ()),
-            ("refusals", "Requests that were refused.", "code", counters.refusals, Code),
-            ("generations_ended", "Generations that ended.", "cause", counters.endings, Cause),
+            ("refusals", "Requests that were refused.", "code", counters.refusals, _REFUSALS),
+            ("generations_ended", "Generations that ended.", "cause", counters.endings, _ENDINGS),
             ("connections_dropped", "Connections that the daemon cut.", "reason", counters.dropped, ()),
         ):
             yield _filled(CounterMetricFamily(f"pgserver_{name}", meaning, labels=[label]), counts, expected)

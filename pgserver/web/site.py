@@ -24,6 +24,7 @@ _FILES = {
     "/page.js": ("page.js", "text/javascript; charset=utf-8"),
     "/icon.svg": ("icon.svg", "image/svg+xml"),
 }
+_STATUS_PARAMETERS = ("job", "ranks", "stacks")
 
 
 class Site:
@@ -103,8 +104,8 @@ class Site:
 def _status_query(parameters: dict[str, str]) -> m.Status:
     job, ranks = parameters.get("job"), parameters.get("ranks", "")
     stacks = parameters.get("stacks", "0")
-    if parameters.keys() - {"job", "ranks", "stacks"}:
-        raise HttpError(HTTPStatus.BAD_REQUEST, "the parameters are job, ranks and stacks")
+    if parameters.keys() - _STATUS_PARAMETERS:
+        raise HttpError(HTTPStatus.BAD_REQUEST, f"the parameters are {', '.join(_STATUS_PARAMETERS)}")
     if not is_ranges(ranks) or stacks not in ("0", "1"):
         raise HttpError(HTTPStatus.BAD_REQUEST, "write ranks as in ranks=0-2,7, and stacks as stacks=1")
     if job is None and (ranks or stacks == "1"):
