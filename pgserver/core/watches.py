@@ -10,6 +10,7 @@ from itertools import takewhile
 from pgproto import messages as m
 from pgproto.errors import Code
 from pgserver.core.context import Context
+from pgserver.core.index import unfile
 from pgserver.core.journal import Key
 from pgserver.core.quota import Quota
 from pgserver.core.session import Request, Session, refusal, withdrawn
@@ -39,6 +40,9 @@ class Watcher:
     taken: int = 0  # changes that have left the backlog
     backlog: deque[Logged] = field(default_factory=deque)
     poll: Request | None = None
+
+    def weight(self) -> int:
+        return sum(logged.weight for logged in self.backlog)
 
     def record(self) -> object:
         present = takewhile(lambda logged: logged.serial <= self.since, self.backlog)
@@ -70,20 +74,18 @@ class Watches:
         self._by_session.setdefault(watcher.session, {})[watcher.id] = watcher
         self._by_prefix.setdefault(watcher.prefix, {})[watcher] = None
         self._lengths[len(watcher.prefix)] += 1
+        self._quota.watchers[watcher] = self
         self._quota.backlog += CHANGE_WEIGHT + len(watcher.prefix)
         for logged in backlog:
             self._hold(watcher, logged)
 
     def close(self, session: Session, watch: int) -> None:
-        own = self._by_session.get(session, {})
-        if (watcher := own.pop(watch, None)) is None:
+        if (watcher := self._by_session.get(session, {}).get(watch)) is None:
             return
-        if not own:
-            del self._by_session[session]
-        del self._by_prefix[watcher.prefix][watcher]
-        if not self._by_prefix[watcher.prefix]:
-            del self._by_prefix[watcher.prefix]
+        unfile(self._by_session, session, watch)
+        unfile(self._by_prefix, watcher.prefix, watcher)
         self._lengths -= Counter([len(watcher.prefix)])
+        del self._quota.watchers[watcher]
         self._quota.backlog -= CHANGE_WEIGHT + len(watcher.prefix)
         while watcher.backlog:
             self._release(watcher.backlog.pop())
@@ -96,7 +98,7 @@ class Watches:
             self.close(session, watch)
 
     def close_all(self, reply: m.Message) -> None:
-        for watcher in self._all():
+        for watcher in [each for own in self._by_session.values() for each in own.values()]:
             if watcher.poll is not None:
                 watcher.poll.answer(reply)
             self.close(watcher.session, watcher.id)
@@ -170,15 +172,16 @@ class Watches:
             self._context.journal.put(("change", self._path, logged.serial), None, urgent=False)
 
     def _shed(self) -> None:
-        """Close the watches that are furthest behind, until the job is within its limit."""
-        if self._quota.backlog > self._quota.limits.max_job_backlog:
-            for watcher in sorted(self._all(), key=lambda each: -len(each.backlog)):
-                self.close(watcher.session, watcher.id)
-                if self._quota.backlog <= self._quota.limits.max_job_backlog:
-                    break
-
-    def _all(self) -> list[Watcher]:
-        return [watcher for own in self._by_session.values() for watcher in own.values()]
+        """Close the watches that hold most, on any of the job's stores, until it is within its limit."""
+        quota, limit = self._quota, self._quota.limits.max_job_backlog
+        if quota.backlog <= limit:
+            return
+        newest_first = reversed(quota.watchers.items())
+        for watcher, owner in sorted(newest_first, key=lambda item: -item[0].weight()):
+            # Weighing is a pass over every backlog, so it makes room for more than the next change.
+            if quota.backlog <= (0.9 * limit if watcher.backlog else limit):
+                break
+            owner.close(watcher.session, watcher.id)
 
     def _save(self, watcher: Watcher, record: object, urgent: bool = True) -> None:
         self._context.journal.put(("watch", self._path, watcher.session.id, watcher.id), record, urgent)
