@@ -11,7 +11,8 @@ set -uo pipefail
 cd "$(dirname "$0")/.." || exit
 python=${PYTHON:-python3}
 wheels=${WHEELS:-wheels}
-needed=(msgpack numpy uvloop hypothesis ml_dtypes psutil pytest pytest-asyncio pytest-timeout)
+mapfile -t needed < <(grep '^dependencies = ' pyproject.toml | grep -o '"[^"]*"' | tr -d '"')
+needed+=(hypothesis ml_dtypes psutil pytest pytest-asyncio pytest-timeout)
 
 if [ "${1:-}" = fetch ]; then
     platforms=(--platform manylinux_2_28_x86_64 --platform manylinux_2_27_x86_64 --platform manylinux2014_x86_64)

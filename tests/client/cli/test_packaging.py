@@ -74,6 +74,12 @@ def test_an_installed_copy_runs_a_job(tmp_path, source):
         assert (site_packages / package / "py.typed").exists()
 
 
+def test_the_gpu_check_brings_every_dependency():
+    project = tomllib.loads((REPOSITORY / "pyproject.toml").read_text())
+    for_pip = run(REPOSITORY / "scripts/gpu-check.sh", "fetch", env={"PYTHON": "echo"}).stdout.split()
+    assert set(project["project"]["dependencies"]) <= set(for_pip)
+
+
 def test_neither_the_library_nor_the_command_imports_a_heavy_framework():
     program = "import json, sys, pgcomm._cli as cli; cli.build_parser(); print(json.dumps(list(sys.modules)))"
     loaded = set(json.loads(run(sys.executable, "-c", program).stdout))
