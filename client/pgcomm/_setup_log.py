@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import importlib.metadata
 import logging
 import os
 import platform
@@ -25,6 +24,8 @@ _MAY_DIFFER = re.compile(
 
 @functools.cache
 def _nccl_wheel() -> str:
+    import importlib.metadata  # milliseconds to import and to search, so only for the log
+
     for name in ("nvidia-nccl-cu13", "nvidia-nccl-cu12"):
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             return importlib.metadata.version(name)
@@ -40,11 +41,14 @@ def _variables(*prefixes: str) -> dict[str, str]:
 
 
 def shared_settings() -> dict[str, str]:
-    """What should be the same on all ranks. The daemon compares them."""
+    """What should be the same on all ranks. The daemon compares them.
+
+    NCCL's version is compared when a communicator is made, and so only among ranks that use it.
+    """
     variables = {
         name: value for name, value in _variables("NCCL_").items() if not _MAY_DIFFER.fullmatch(name)
     }
-    return {"pgcomm version": pgproto.__version__, "NCCL version": _nccl_wheel(), **variables}
+    return {"pgcomm version": pgproto.__version__, **variables}
 
 
 def warn_of_differences(formed: m.Formed) -> None:

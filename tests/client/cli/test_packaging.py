@@ -85,3 +85,12 @@ def test_neither_the_library_nor_the_command_imports_a_heavy_framework():
     loaded = set(json.loads(run(sys.executable, "-c", program).stdout))
     assert "pgcomm" in loaded
     assert not loaded & {"cupy", "torch", "pgserver"}
+
+
+def test_joining_does_not_search_the_installed_packages(url, job):
+    program = f"""if True:
+        import importlib.metadata, pgcomm
+        importlib.metadata.Distribution.discover = None
+        pgcomm.blocking.join({url!r}, job={job!r}, rank=0, size=1).close()
+    """
+    run(sys.executable, "-c", program)
