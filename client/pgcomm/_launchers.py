@@ -1,8 +1,9 @@
 """Who this process is, according to the variables that its launcher set."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 
 
 @dataclass(frozen=True)
@@ -12,6 +13,18 @@ class _Launcher:
     sizes: tuple[str, ...]  # the first that is set counts
     local_rank: str | None
     launch_id: Callable[[], str | None] = lambda: None
+
+    def values_in(self, environment: Mapping[str, str]) -> list[str | None]:
+        return [environment.get(name) for name in (self.rank, *self.sizes, self.local_rank) if name]
+
+    def place(self) -> dict[str, str]:
+        """Its variables for the rank and the size, as far as they are set."""
+        names = [self.rank, *filter(_get, self.sizes)][:2]
+        return {name: os.environ[name].strip() for name in names}
+
+
+class _Ambiguous(ValueError):
+    """Two launchers give different ranks, and nothing shows which of them started this process."""
 
 
 def _get(variable: str) -> str | None:
@@ -44,7 +57,9 @@ _SLURM = _Launcher(
 # An indexed Job does not tell a pod how many there are, so its manifest sets WORLD_SIZE.
 _KUBERNETES = _Launcher("a Kubernetes indexed Job", "JOB_COMPLETION_INDEX", ("WORLD_SIZE",), None)
 
-_INNERMOST_FIRST = (_TORCHRUN, _OPEN_MPI, _PMI, _SLURM, _KUBERNETES)
+# These can only be nested in this order, innermost first. Whatever sets RANK can be inside or around them.
+_MPI_AND_SLURM = (_OPEN_MPI, _PMI, _SLURM)
+_ALL = (_TORCHRUN, *_MPI_AND_SLURM, _KUBERNETES)
 
 
 def _started_this_process(launcher: _Launcher) -> bool:
@@ -61,7 +76,43 @@ def _started_this_process(launcher: _Launcher) -> bool:
 
 
 def _innermost() -> _Launcher | None:
-    return next(filter(_started_this_process, _INNERMOST_FIRST), None)
+    rival = next(filter(_started_this_process, _MPI_AND_SLURM), None)
+    if rival is None or not _started_this_process(_TORCHRUN):
+        return next(filter(_started_this_process, _ALL), None)
+    for environment in _inherited_environments():
+        # The outer launcher's variables were there before the inner one added its own.
+        added = [
+            each for each in (_TORCHRUN, rival) if each.values_in(environment) != each.values_in(os.environ)
+        ]
+        if len(added) == 1:
+            return added[0]
+    if [*_TORCHRUN.place().values()] == [*rival.place().values()]:
+        return _TORCHRUN
+    ours, theirs = (" ".join(map("=".join, each.place().items())) for each in (_TORCHRUN, rival))
+    raise _Ambiguous(
+        f"this process has both {ours} and, from {rival.name}, {theirs}: "
+        "unset the variables that are not meant for it, or pass rank= and size="
+    )
+
+
+def _inherited_environments() -> Iterator[dict[str, str]]:
+    """What this process started with, then its parent, and so on for as long as they may be read."""
+    process = "self"
+    while True:
+        try:
+            entries = os.fsdecode(Path("/proc", process, "environ").read_bytes()).split("\0")
+            process = Path("/proc", process, "stat").read_bytes().rpartition(b")")[2].split()[1].decode()
+        except OSError:
+            return
+        yield dict(entry.partition("=")[::2] for entry in entries)
+
+
+def _launch_id() -> str | None:
+    try:
+        launcher = _innermost()
+    except _Ambiguous:  # no obstacle to a program that passes its own rank and size
+        return None
+    return launcher.launch_id() if launcher else None
 
 
 def _number(variable: str) -> int:
@@ -77,7 +128,7 @@ def _why_no_rank() -> str:
             "SLURM_PROCID is set but SLURM_STEP_ID is not, so this is a batch script and not one of its "
             "tasks: start the program with srun, or pass rank= and size="
         )
-    for launcher in _INNERMOST_FIRST:
+    for launcher in _ALL:
         for variable in filter(_get, launcher.sizes):
             return f"{variable} is set but {launcher.rank} is not: set {launcher.rank}, or pass rank="
     return (
@@ -88,6 +139,8 @@ def _why_no_rank() -> str:
 
 def rank_and_size(rank: int | None, size: int | None) -> tuple[int, int]:
     """Fill in whichever is None. Both come from the same launcher, the innermost."""
+    if rank is not None and size is not None:
+        return rank, size
     launcher = _innermost()
     rank_source, size_source = "rank", "size"
     if rank is None:
@@ -103,8 +156,7 @@ def rank_and_size(rank: int | None, size: int | None) -> tuple[int, int]:
             raise ValueError(f"{known} but {variables[0]} is not: set {variables[0]}, or pass size=")
         size_source = size_variable
         size = _number(size_source)
-    # Two arguments that don't fit are the caller's to report; here the variables are named.
-    if (rank_source, size_source) != ("rank", "size") and rank >= size:
+    if rank >= size:
         raise ValueError(f"{rank_source}={rank} must be less than {size_source}={size}")
     return rank, size
 
@@ -113,10 +165,9 @@ def job_name(job: str | None) -> str:
     """The argument, else PGCOMM_JOB, else the launcher's id. No default: two jobs would share it."""
     if job is not None:
         return job
-    launcher = _innermost()
-    name = _get("PGCOMM_JOB") or (launcher.launch_id() if launcher else None)
+    name = _get("PGCOMM_JOB") or _launch_id()
     if name is None:
-        reason = f" ({launcher.name} gave it no id)" if launcher else ""
+        reason = " (its launcher gave it no id)" if has_rank() else ""
         raise ValueError(f"this job has no name{reason}: set PGCOMM_JOB, or pass job=")
     return name
 
@@ -125,9 +176,8 @@ def run_id() -> str | None:
     """An id that every node of this launch has and no other launch does, where there is one."""
     if given := _get("PGCOMM_RUN_ID"):
         return given
-    launcher = _innermost()
-    launch_id = launcher.launch_id() if launcher else None
-    if launcher is _SLURM and launch_id and (requeues := _get("SLURM_RESTART_COUNT")):
+    launch_id = _launch_id()
+    if launch_id and launch_id == _slurm_id() and (requeues := _get("SLURM_RESTART_COUNT")):
         # A requeued job keeps its id. Unlike torchrun's count, this one is the same on all nodes.
         return f"{launch_id}.{requeues}"
     return launch_id
@@ -141,4 +191,4 @@ def local_rank() -> int:
 
 def has_rank() -> bool:
     """Whether a launcher started this process as one of its ranks."""
-    return _innermost() is not None
+    return any(map(_started_this_process, _ALL))

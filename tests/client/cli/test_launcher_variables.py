@@ -24,7 +24,13 @@ POD = {"JOB_COMPLETION_INDEX": "1", "WORLD_SIZE": "2"}
 
 @pytest.fixture
 def use(monkeypatch):
-    return lambda variables: monkeypatch.setattr(os, "environ", dict(variables))
+    def use(variables, *ancestors):
+        """By default the parent is a launcher that adds RANK."""
+        parent = {name: value for name, value in variables.items() if name not in TORCHRUN}
+        monkeypatch.setattr(os, "environ", dict(variables))
+        monkeypatch.setattr(_launchers, "_inherited_environments", lambda: ancestors or [variables, parent])
+
+    return use
 
 
 @pytest.mark.parametrize(
@@ -49,6 +55,24 @@ def test_everything_comes_from_the_innermost_launcher(use, variables, rank, size
     assert _launchers.rank_and_size(None, None) == (rank, size)
     assert _launchers.local_rank() == local_rank
     assert _launchers.run_id() == run_id
+
+
+@pytest.mark.parametrize(("inner", "place"), [(MPICH, (3, 8)), (OPEN_MPI, (4, 12)), (SRUN, (2, 4))])
+def test_a_launcher_wins_over_a_rank_that_was_set_around_it(use, inner, place):
+    use(TORCHRUN | inner, TORCHRUN | inner, TORCHRUN, {})
+    assert _launchers.rank_and_size(None, None) == place
+    assert _launchers.run_id() != "abc"
+
+
+def test_two_ranks_of_unknown_origin_are_refused_unless_they_agree(use):
+    use(SRUN | TORCHRUN | {"PGCOMM_JOB": "j"}, {})
+    for question in (lambda: _launchers.rank_and_size(None, None), _launchers.local_rank):
+        with pytest.raises(ValueError, match="RANK=5 WORLD_SIZE=16 and, from srun, SLURM_PROCID=2 SLURM_"):
+            question()
+    assert _launchers.rank_and_size(0, 1) == (0, 1)
+    assert (_launchers.job_name(None), _launchers.run_id()) == ("j", None)
+    use(SRUN | {"RANK": "2", "WORLD_SIZE": "4"}, {})
+    assert _launchers.rank_and_size(None, None) == (2, 4)
 
 
 def test_arguments_win_and_only_the_rest_is_read(use):

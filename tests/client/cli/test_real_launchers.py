@@ -69,6 +69,13 @@ def test_mpiexec_needs_a_job_name(script, url, job):
     assert "set PGCOMM_JOB" in run(*MPIEXEC, "-n", 1, sys.executable, script, status=1).stderr
 
 
+def test_mpiexec_inside_and_around_a_launcher_that_sets_rank(script, url, job):
+    env = {"PGCOMM_URL": url, "PGCOMM_JOB": job}
+    outer = {"RANK": "0", "WORLD_SIZE": "1"}
+    assert_one_group(run(*MPIEXEC, "-n", 2, sys.executable, script, env=env | outer).stdout, 2)
+    assert_one_group(run(*MPIEXEC, "-n", 1, *PGCOMM, "run", "-n", 2, script, env=env).stdout, 2)
+
+
 def test_the_variables_of_open_mpi(script, url, job):
     shared = {"PGCOMM_URL": url, "PMIX_NAMESPACE": f"prterun-{job}@1", "OMPI_COMM_WORLD_SIZE": "2"}
     ranks = [([sys.executable, script], shared | {"OMPI_COMM_WORLD_RANK": rank}) for rank in "01"]
