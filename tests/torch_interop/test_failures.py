@@ -180,7 +180,7 @@ def meet_across_hosts(rank, master):
     total = torch.full((100_000,), rank)
     dist.all_reduce(total)
     with pytest.raises(pgcomm.AuthError):
-        pgcomm.blocking.connect(dist.group.WORLD.group._membership.session.address, job="stranger")
+        pgcomm.blocking.connect(dist.group.WORLD._group._membership.session.address, job="stranger")
     dist.barrier()
     return total.unique().tolist()
 

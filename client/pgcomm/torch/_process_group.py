@@ -42,7 +42,7 @@ def create(options: Any, pg_options: Any) -> "ProcessGroup":
     liveness = (pg_options if isinstance(pg_options, Options) else Options()).liveness
     with translated():
         if isinstance(world, ProcessGroup):
-            group = world.group.subgroup(options.global_ranks_in_group, options.group_id).wait()
+            group = world._group.subgroup(options.global_ranks_in_group, options.group_id).wait()
         else:
             group = join_through(options.store, options.group_rank, options.group_size, timeout, liveness)
     return ProcessGroup(group, options.store, timeout)
@@ -51,7 +51,7 @@ def create(options: Any, pg_options: Any) -> "ProcessGroup":
 class ProcessGroup(dist.ProcessGroup):
     def __init__(self, group: Group, store: dist.Store, timeout: float) -> None:
         super().__init__(group.rank, group.size)
-        self.group = group
+        self._group = group
         self._store = store
         self._timeout = timeout
         self._name = ""
@@ -141,7 +141,7 @@ class ProcessGroup(dist.ProcessGroup):
     def barrier(self, opts: Any = None) -> TorchWork:
         """As on gloo, the results of earlier collectives are in place after it."""
         earlier = self._copying.valuerefs()
-        work = self.group.barrier(timeout=self._patience(opts))
+        work = self._group.barrier(timeout=self._patience(opts))
         return self._work([Started(work, (lambda _: _finish_all(earlier)) if earlier else None)], [])
 
     # Earlier releases of torch call these.
@@ -155,15 +155,15 @@ class ProcessGroup(dist.ProcessGroup):
 
     def send(self, tensors: Tensors, dst: int, tag: int = 0) -> TorchWork:
         return self._work(
-            [Started(self.group.send(_only(tensors), dst, tag, timeout=self._timeout))], tensors
+            [Started(self._group.send(_only(tensors), dst, tag, timeout=self._timeout))], tensors
         )
 
     def recv(self, tensors: Tensors, src: int, tag: int = 0) -> TorchWork:
-        work = self.group.recv(_only(tensors), src, tag, timeout=self._timeout)
+        work = self._group.recv(_only(tensors), src, tag, timeout=self._timeout)
         return self._work([Started(work)], tensors, src)
 
     def recv_anysource(self, tensors: Tensors, tag: int = 0) -> TorchWork:
-        return self._work([Started(self.group._recv_from_any(_only(tensors), tag, self._timeout))], tensors)
+        return self._work([Started(self._group._recv_from_any(_only(tensors), tag, self._timeout))], tensors)
 
     def _start_coalescing(self, device: torch.device) -> None:
         self._coalesced = []
@@ -177,14 +177,14 @@ class ProcessGroup(dist.ProcessGroup):
     def shutdown(self) -> None:
         """Finish pending work and leave. If an exception is on its way out, the peers are told of it."""
         cause, busy = sys.exception(), False
-        for operation in self.group._engine.pending():
-            if operation.lane is not self.group._lane:
+        for operation in self._group._engine.pending():
+            if operation.lane is not self._group._lane:
                 continue
             if operation.signature.fields["operation"] == "recv":
                 operation.cancel()  # its message may never come
             else:
                 busy = True
-        if cause is not None and self.group._parent is not None and not busy:
+        if cause is not None and self._group._parent is not None and not busy:
             # The program may yet handle it, and telling the peers would end the default group. So an idle
             # subgroup stays open, and goes with the default group, which tells them if need be.
             _finish_all(self._copying.valuerefs())
@@ -219,7 +219,7 @@ class ProcessGroup(dist.ProcessGroup):
 
     def _close(self, cause: BaseException | None) -> None:
         try:
-            self.group._exit(cause).wait()
+            self._group._exit(cause).wait()
         except Error as error:  # raising would leave torch's list of groups half cleared
             log.error("work that nobody waited for failed: %s", error)
         _finish_all(self._copying.valuerefs())
