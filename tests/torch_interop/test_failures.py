@@ -1,9 +1,11 @@
 """The back end names what went wrong, and leaves no daemon behind (`run` checks that)."""
 
+import gc
 import os
 import signal
 import socket
 import time
+import weakref
 from datetime import timedelta
 
 import psutil
@@ -232,3 +234,20 @@ def outlive_the_group(rank):
 
 def test_a_recv_that_outlives_its_group_fails_with_torchs_error(run, url):
     run(outlive_the_group, 2, env={"PGCOMM_URL": url})
+
+
+def go_on_after_a_coalescing_block_raised(rank):
+    init()
+    with pytest.raises(KeyError), dist._coalescing_manager(device=torch.device("cpu")):
+        raise KeyError
+    tensors = weakref.WeakSet()
+    for _ in range(20):
+        tensor = torch.ones(1)
+        dist.broadcast(tensor, 0)
+        tensors.add(tensor)
+    gc.collect()
+    return len(tensors)
+
+
+def test_a_coalescing_block_that_raised_does_not_keep_later_tensors(run, url):
+    assert max(run(go_on_after_a_coalescing_block_raised, 2, env={"PGCOMM_URL": url})) <= 2

@@ -234,7 +234,9 @@ class ProcessGroup(dist.ProcessGroup):
         if any(part.finish for part in parts) and not work._finished:
             self._copying[id(work)] = work
         if self._coalesced is not None:
-            self._coalesced.append(work)
+            # torch never ends a block that raised, so this list may stay for good. It must not pin tensors.
+            pending = [each for each in self._coalesced if not each._finished or each._failure is not None]
+            self._coalesced = [*pending, work]
         return work
 
 
