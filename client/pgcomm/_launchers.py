@@ -1,7 +1,7 @@
 """Who this process is, according to the variables that its launcher set."""
 
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,13 +14,10 @@ class _Launcher:
     local_rank: str | None
     launch_id: Callable[[], str | None] = lambda: None
 
-    def values_in(self, environment: Mapping[str, str]) -> list[str | None]:
-        return [environment.get(name) for name in (self.rank, *self.sizes, self.local_rank) if name]
-
     def place(self) -> dict[str, str]:
         """Its variables for the rank and the size, as far as they are set."""
         names = [self.rank, *filter(_get, self.sizes)][:2]
-        return {name: os.environ[name].strip() for name in names}
+        return {name: os.environ[name] for name in names}
 
 
 class _Ambiguous(ValueError):
@@ -81,9 +78,7 @@ def _innermost() -> _Launcher | None:
         return next(filter(_started_this_process, _ALL), None)
     for environment in _inherited_environments():
         # The outer launcher's variables were there before the inner one added its own.
-        added = [
-            each for each in (_TORCHRUN, rival) if each.values_in(environment) != each.values_in(os.environ)
-        ]
+        added = [each for each in (_TORCHRUN, rival) if not each.place().items() <= environment.items()]
         if len(added) == 1:
             return added[0]
     if [*_TORCHRUN.place().values()] == [*rival.place().values()]:

@@ -64,6 +64,11 @@ def test_a_launcher_wins_over_a_rank_that_was_set_around_it(use, inner, place):
     assert _launchers.run_id() != "abc"
 
 
+def test_a_program_that_hides_a_slurm_variable_keeps_torchruns_rank(use):
+    use(SRUN | TORCHRUN | {"SLURM_NTASKS": ""}, SRUN | TORCHRUN, SRUN)
+    assert _launchers.rank_and_size(None, None) == (5, 16)
+
+
 def test_two_ranks_of_unknown_origin_are_refused_unless_they_agree(use):
     use(SRUN | TORCHRUN | {"PGCOMM_JOB": "j"}, {})
     for question in (lambda: _launchers.rank_and_size(None, None), _launchers.local_rank):
