@@ -50,6 +50,11 @@ def daemon_target(url: str | None, token: str | None, job: str = "", liveness: f
     return Target(addresses, job, float(liveness), token or None, os.environ.get("PGCOMM_TLS_CA") or None)
 
 
+def advertised_address() -> str:
+    """Where peers should reach this host, or "" if the user has not said."""
+    return os.environ.get("PGCOMM_ADVERTISE", "").strip().strip("[]")
+
+
 def _secret(token: object) -> str:
     if not isinstance(token, str):
         raise TypeError(f"token must be a str, not {type(token).__name__}")

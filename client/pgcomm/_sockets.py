@@ -1,6 +1,7 @@
-"""Opening sockets on the background loop."""
+"""Opening sockets on the background loop, and describing routes and errors."""
 
 import asyncio
+import contextlib
 import os
 import socket
 
@@ -60,6 +61,16 @@ def keep_alive(sock: socket.socket, patience: float) -> socket.socket:
         ]:
             sock.setsockopt(socket.IPPROTO_TCP, option, value)
     return sock
+
+
+def own_ends(host: str, port: int) -> list[str]:
+    """This host's address on the route to each of `host`'s. It sends nothing, but may ask a name server."""
+    ends = []
+    for family, kind, _, _, where in socket.getaddrinfo(host, port, type=socket.SOCK_DGRAM):
+        with contextlib.suppress(OSError), socket.socket(family, kind) as probe:
+            probe.connect(where)
+            ends.append(str(probe.getsockname()[0]))
+    return ends
 
 
 def describe(error: BaseException) -> str:

@@ -6,17 +6,17 @@ import os
 import platform
 import re
 import shutil
-import socket
 import subprocess
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from pgcomm import _sockets
 from pgcomm._ask import ask_daemon
 from pgcomm._errors import Error
 from pgcomm._gpu import driver, library
 from pgcomm._links.listener import transport_setting
-from pgcomm._settings import Target
+from pgcomm._settings import Target, advertised_address
 from pgproto import __version__
 from pgproto import messages as m
 
@@ -154,16 +154,16 @@ def _shared_memory(gpus: int) -> Finding:
 
 
 def _address(target: Target) -> Finding:
-    if advertised := os.environ.get("PGCOMM_ADVERTISE", "").strip():
+    if advertised := advertised_address():
         return Finding("Address", f"{advertised}, from PGCOMM_ADVERTISE")
     daemon = target.addresses[0]
     try:
-        family, _, _, _, where = socket.getaddrinfo(daemon.host, daemon.port, type=socket.SOCK_DGRAM)[0]
-        with socket.socket(family, socket.SOCK_DGRAM) as probe:
-            probe.connect(where)  # picks the route, and sends nothing
-            return Finding("Address", f"{probe.getsockname()[0]}, this host's end of the route to the daemon")
+        ends = _sockets.own_ends(daemon.host, daemon.port)
     except OSError as error:
-        return Finding("Address", f"unknown, with no route to {daemon}: {error.strerror}")
+        return Finding("Address", f"unknown, with no route to {daemon}: {_sockets.describe(error)}")
+    if not ends:
+        return Finding("Address", f"unknown, with no route to {daemon}")
+    return Finding("Address", f"{ends[0]}, this host's end of the route to the daemon")
 
 
 def _daemon(target: Target, is_needed: bool) -> Finding:

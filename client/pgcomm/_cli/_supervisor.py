@@ -7,11 +7,11 @@ import os
 import re
 import secrets
 import signal
-import sys
 import time
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
+from pgcomm import _own_daemon
 from pgcomm._cli._console import STDERR, STDOUT, Console, Source
 from pgcomm._cli._first_cause import describe_exit, exit_status, find_first_cause, last_words
 from pgcomm._cli._process import Process, any_of
@@ -20,18 +20,6 @@ from pgproto.text import name_ranks, printable
 
 _STOPPING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 _OTHER_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2)
-_DAEMON_COMMAND = (
-    sys.executable,
-    "-P",
-    "-m",
-    "pgserver",
-    "--listen",
-    "127.0.0.1:0",
-    "--log-level",
-    "warning",
-)
-_DAEMON_GREETING = b"pgserver listening on "
-_DAEMON_START_TIMEOUT = 60.0
 _KILL_TIMEOUT = 10.0
 _INTERRUPTED_OUTPUT_TIMEOUT = 2.0
 
@@ -126,24 +114,22 @@ class _Supervisor:
 
     async def _start_daemon(self) -> bool:
         """False if it exited instead."""
-        listening: asyncio.Future[bytes] = asyncio.get_running_loop().create_future()
+        listening: asyncio.Future[str] = asyncio.get_running_loop().create_future()
 
         async def read_address(data: bytes) -> None:
-            _, greeting, rest = data.partition(_DAEMON_GREETING)
-            if greeting and not listening.done():
-                listening.set_result(rest.split()[0])
+            if not listening.done() and (address := _own_daemon.address_in(data)):
+                listening.set_result(str(address))
 
-        # Settings meant for the site's daemon, such as its state file, are not for this one.
-        environment = {name: value for name, value in os.environ.items() if not name.startswith("PGSERVER_")}
+        command = [*_own_daemon.COMMAND, *_own_daemon.ON_LOOPBACK, "--log-level", "warning"]
         warnings = functools.partial(self._console.write, Source(STDERR, b"[daemon] "))
-        daemon = Process("the daemon", _DAEMON_COMMAND, environment, stdout=read_address, stderr=warnings)
+        daemon = Process("the daemon", command, _own_daemon.environment(), stdout=read_address, stderr=warnings)
         self._daemon = daemon
-        await any_of(listening, daemon.exited, timeout=_DAEMON_START_TIMEOUT)
+        await any_of(listening, daemon.exited, timeout=_own_daemon.START_TIMEOUT)
         if daemon.exited.done():
             return False
         if not listening.done():
-            raise TimeoutError(f"the private daemon did not start within {_DAEMON_START_TIMEOUT:g} s")
-        self._url = listening.result().decode()
+            raise TimeoutError(f"the private daemon did not start within {_own_daemon.START_TIMEOUT:g} s")
+        self._url = listening.result()
         return True
 
     async def _run_rank(self, rank: int) -> Process:

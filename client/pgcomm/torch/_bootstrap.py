@@ -15,7 +15,7 @@ from datetime import timedelta
 
 import torch.distributed as dist
 
-from pgcomm import _launchers
+from pgcomm import _launchers, _own_daemon, _settings, _sockets
 from pgcomm._errors import Error, GroupTimeout
 from pgcomm._group import Group, join
 from pgcomm._links.listener import _machine
@@ -127,7 +127,7 @@ def _be_invited(store: dist.Store, rank: int, timeout: float) -> tuple[str, Invi
     number = store.add("arrivals", 1)
     attempt = from_rank_0(f"arrival/{number}", timeout, f"did not arrive in {duration(timeout)}")
     store.set(f"{attempt}/machine/{rank}", _this_machine())
-    patience = timeout + _private_daemon.START_TIMEOUT  # longer than rank 0's, which can name the absent
+    patience = timeout + _own_daemon.START_TIMEOUT  # longer than rank 0's, which can name the absent
     invitation = from_rank_0(f"{attempt}/invitation", patience, "arrived, and then fell silent")
     return attempt, Invitation(**json.loads(invitation))
 
@@ -160,15 +160,13 @@ def _this_machine() -> str:
 
 def _own_address(store: dist.Store) -> str:
     """Where other hosts reach this one: by the route to torch's store, since they all reach that."""
-    if advertised := os.environ.get("PGCOMM_ADVERTISE", "").strip().strip("[]"):
+    if advertised := _settings.advertised_address():
         return advertised
     tcp = _innermost(store)
     if not isinstance(tcp, dist.TCPStore):
         return socket.gethostname()
-    for family, kind, _, _, where in socket.getaddrinfo(tcp.host, tcp.port, type=socket.SOCK_DGRAM):
-        with contextlib.suppress(OSError), socket.socket(family, kind) as probe:
-            probe.connect(where)  # this only looks up the route
-            if not is_loopback(address := probe.getsockname()[0]):
-                return str(address)
+    for address in _sockets.own_ends(tcp.host, tcp.port):
+        if not is_loopback(address):
+            return address
     # The store is on this host, under a name that means loopback here.
     return socket.gethostname() if tcp.host == "localhost" or is_loopback(tcp.host) else str(tcp.host)

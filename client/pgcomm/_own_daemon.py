@@ -1,0 +1,23 @@
+"""How a launcher, or torch's rank 0, starts a `pgserver` for one job."""
+
+import os
+import sys
+
+from pgproto.address import Address, parse_address
+
+COMMAND = (sys.executable, "-P", "-m", "pgserver")
+ON_LOOPBACK = ("--listen", "127.0.0.1:0")
+START_TIMEOUT = 60.0
+
+_GREETING = b"pgserver listening on "
+
+
+def environment() -> dict[str, str]:
+    """Settings meant for the site's daemon, such as its state file, are not for this one."""
+    return {name: value for name, value in os.environ.items() if not name.startswith("PGSERVER_")}
+
+
+def address_in(output: bytes) -> Address | None:
+    """Where it listens, if this part of its standard output says so."""
+    _, greeting, rest = output.partition(_GREETING)
+    return parse_address(rest.split()[0].decode()) if greeting else None
