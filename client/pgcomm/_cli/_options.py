@@ -1,9 +1,25 @@
-"""Types for command-line options."""
+"""Options that commands share, and types for options."""
 
 import argparse
 import math
 import re
 from collections.abc import Callable, Collection
+from typing import TypeAlias
+
+Subparsers: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
+
+
+def add_daemon_options(parser: argparse.ArgumentParser) -> None:
+    """For a command that asks a running daemon. None is for the token, which would show in the process list."""
+    parser.add_argument("--url", help="the daemon's address (default: PGCOMM_URL, else this host's)")
+    parser.add_argument(
+        "--timeout",
+        type=seconds,
+        default=3.0,
+        metavar="SECONDS",
+        help="how long to wait for the daemon (default: %(default)g)",
+    )
+    parser.epilog = "If the daemon asks for a token, set PGCOMM_TOKEN."
 
 
 def at_least(minimum: int) -> Callable[[str], int]:

@@ -122,7 +122,9 @@ class _Supervisor:
 
         command = [*_own_daemon.COMMAND, *_own_daemon.ON_LOOPBACK, "--log-level", "warning"]
         warnings = functools.partial(self._console.write, Source(STDERR, b"[daemon] "))
-        daemon = Process("the daemon", command, _own_daemon.environment(), stdout=read_address, stderr=warnings)
+        daemon = Process(
+            "the daemon", command, _own_daemon.environment(), stdout=read_address, stderr=warnings
+        )
         self._daemon = daemon
         await any_of(listening, daemon.exited, timeout=_own_daemon.START_TIMEOUT)
         if daemon.exited.done():

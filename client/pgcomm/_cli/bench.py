@@ -2,7 +2,6 @@
 
 import argparse
 import asyncio
-import importlib
 import json
 import os
 import sys
@@ -10,11 +9,11 @@ from typing import Any
 
 import pgcomm
 from pgcomm import _launchers
-from pgcomm._cli import Subparsers
-from pgcomm._cli._options import at_least, byte_sizes, format_size, names_from, seconds
+from pgcomm._cli._options import Subparsers, at_least, byte_sizes, format_size, names_from, seconds
 from pgcomm._cli._supervisor import Launch, supervise, unique_job_name
 from pgcomm._cli._timing import measure, pgcomm_contender
 from pgcomm._cli._workloads import DTYPES, OPERATIONS, Workload, find_dtype
+from pgcomm._gpu import library
 from pgproto import __version__
 
 _DEFAULT_RANKS = 2
@@ -83,11 +82,9 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _load_cupy() -> Any:
+    cupy = library.load_cupy()
     try:
-        cupy = importlib.import_module("cupy")
         cupy.cuda.runtime.getDeviceCount()
-    except ImportError as error:
-        raise ValueError(f"--device cuda needs CuPy (the extra cuda12 or cuda13): {error}") from error
     except RuntimeError as error:
         raise ValueError(f"--device cuda found no usable GPU: {error}") from error
     return cupy
@@ -96,8 +93,7 @@ def _load_cupy() -> Any:
 async def _be_one_rank(args: argparse.Namespace) -> None:
     cupy = _load_cupy() if args.device == "cuda" else None
     if cupy:
-        # A scheduler may show each rank only its own GPU.
-        cupy.cuda.Device(_launchers.local_rank() % cupy.cuda.runtime.getDeviceCount()).use()
+        library.use_gpu(_launchers.local_rank())
 
     # A name of its own, in case PGCOMM_JOB is also that of a running job.
     async with pgcomm.join(args.url, job=args.job, name="bench") as g:

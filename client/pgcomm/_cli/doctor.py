@@ -12,9 +12,8 @@ import numpy as np
 
 import pgcomm
 from pgcomm import _launchers
-from pgcomm._cli import Subparsers
 from pgcomm._cli._diagnosis import Finding, examine
-from pgcomm._cli._options import seconds
+from pgcomm._cli._options import Subparsers, seconds
 from pgcomm._cli._supervisor import Launch, supervise, unique_job_name
 from pgcomm._cli._timing import measure, pgcomm_contender
 from pgcomm._cli._workloads import OPERATIONS, Workload, WrongResult
@@ -40,11 +39,11 @@ def register(subparsers: Subparsers) -> None:
         "--timeout",
         type=seconds,
         default=120.0,
+        metavar="SECONDS",
         help="for the join and each operation (default: %(default)g)",
     )
-    add(
-        "--only-operations", action="store_true", help=argparse.SUPPRESS
-    )  # for the ranks that it starts itself
+    # For the ranks that it starts itself.
+    add("--only-operations", action="store_true", help=argparse.SUPPRESS)
     parser.set_defaults(run=run)
 
 
@@ -101,7 +100,7 @@ async def _be_one_rank(args: argparse.Namespace, findings: list[Finding], on_gpu
         cupy = None
         if all(has_gpu for _, _, has_gpu in reports):
             cupy = library.load_cupy()
-            cupy.cuda.Device(pgcomm.local_rank() % cupy.cuda.runtime.getDeviceCount()).use()
+            library.use_gpu(_launchers.local_rank())
         await _try_operations(g, cupy, len({host for host, _ in distinct}))
     return 0
 

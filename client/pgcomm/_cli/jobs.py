@@ -5,8 +5,7 @@ import json
 from typing import Any
 
 from pgcomm._ask import ask_daemon
-from pgcomm._cli import Subparsers
-from pgcomm._cli._daemon_options import add_daemon_options
+from pgcomm._cli._options import Subparsers, add_daemon_options
 from pgcomm._cli._readable import count, span, table
 from pgcomm._settings import daemon_target, text
 from pgproto import messages as m

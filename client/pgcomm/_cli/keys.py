@@ -7,9 +7,7 @@ import sys
 from collections.abc import Callable, Coroutine
 from typing import Any
 
-from pgcomm._cli import Subparsers
-from pgcomm._cli._daemon_options import add_daemon_options
-from pgcomm._cli._options import seconds
+from pgcomm._cli._options import Subparsers, add_daemon_options, seconds
 from pgcomm._store import Store, connect
 from pgproto.text import printable
 

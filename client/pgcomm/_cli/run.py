@@ -7,8 +7,7 @@ import sys
 from pathlib import Path
 
 from pgcomm import _launchers
-from pgcomm._cli import Subparsers
-from pgcomm._cli._options import at_least, seconds
+from pgcomm._cli._options import Subparsers, at_least, seconds
 from pgcomm._cli._supervisor import Launch, supervise, unique_job_name
 
 

@@ -9,9 +9,7 @@ import time
 from typing import Any
 
 from pgcomm._ask import ask_daemon
-from pgcomm._cli import Subparsers
-from pgcomm._cli._daemon_options import add_daemon_options
-from pgcomm._cli._options import seconds
+from pgcomm._cli._options import Subparsers, add_daemon_options, seconds
 from pgcomm._cli._status_text import describe
 from pgcomm._errors import AuthError, ServerError
 from pgcomm._settings import daemon_target, text

@@ -151,9 +151,8 @@ def _from_interface(value: Any) -> GpuArray:
     dtype, shape = np.dtype(interface["typestr"]), tuple(interface["shape"])
     element = _element(dtype)
     address, read_only = interface["data"]
-    gpu = (
-        driver.device_of(address) if address else cupy.cuda.runtime.getDevice()
-    )  # an empty one has no address
+    # An empty array has no address.
+    gpu = driver.device_of(address) if address else cupy.cuda.runtime.getDevice()
     data = _view(gpu, address, shape, interface.get("strides"), dtype, value)
     kind = GpuArray if interface.get("stream") is None else _OnNamedStream
     return kind(data, element, value, not read_only)

@@ -34,6 +34,12 @@ def load_cupy() -> Any:
     return cupy
 
 
+def use_gpu(local_rank: int) -> None:
+    """For pgcomm's own commands. A scheduler may show each rank all of the host's GPUs, or only its own."""
+    cuda = load_cupy().cuda
+    cuda.Device(local_rank % cuda.runtime.getDeviceCount()).use()
+
+
 @functools.cache
 def load_nccl() -> Any:
     """CuPy's binding of NCCL."""

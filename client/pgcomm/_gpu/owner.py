@@ -121,9 +121,8 @@ class Owner:
                 self._communicators.destroy()
         except Aborted:
             pass
-        except (
-            Exception
-        ) as error:  # a failed call may leave this thread inside an NCCL group, so it makes no more
+        except Exception as error:
+            # A failed call may leave this thread inside an NCCL group, so it makes no more.
             if not self._aborted:
                 self._on_error(self._culprit, self._describe(error))
             self.abort()

@@ -38,9 +38,8 @@ def link_requirements(requirements, site_packages):
 
 
 def built_wheel(folder):
-    run(
-        sys.executable, "-m", "build", "--no-isolation", "--outdir", folder, REPOSITORY
-    )  # by way of the sdist
+    """By way of the sdist."""
+    run(sys.executable, "-m", "build", "--no-isolation", "--outdir", folder, REPOSITORY)
     return next(folder.glob("*.whl"))
 
 
