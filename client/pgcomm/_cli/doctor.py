@@ -84,7 +84,11 @@ def _show(findings: Iterable[Finding]) -> None:
 
 
 async def _be_one_rank(args: argparse.Namespace, findings: list[Finding], on_gpu: bool) -> int:
-    async with pgcomm.join(args.url, job=args.job, timeout=args.timeout, join_timeout=args.timeout) as g:
+    # A name of its own, in case PGCOMM_JOB is also that of a running job.
+    joining = pgcomm.join(
+        args.url, job=args.job, name="doctor", timeout=args.timeout, join_timeout=args.timeout
+    )
+    async with joining as g:
         reports = await g.all_gather_object((socket.gethostname(), findings, on_gpu))
         # A scheduler may show each rank other GPUs, so one host can have several reports.
         distinct = dict.fromkeys(
