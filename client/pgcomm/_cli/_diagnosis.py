@@ -11,10 +11,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from pgcomm import _sockets
+from pgcomm import _memfd, _sockets
 from pgcomm._ask import ask_daemon
 from pgcomm._errors import Error
 from pgcomm._gpu import driver, library
+from pgcomm._links import shm
 from pgcomm._links.listener import transport_setting
 from pgcomm._settings import Target, advertised_address
 from pgproto import __version__
@@ -141,12 +142,16 @@ def _nccl_on_the_library_path() -> set[str]:
 
 def _shared_memory(gpus: int) -> Finding:
     subject = "Shared memory"
-    try:
-        os.close(os.memfd_create("pgcomm-doctor"))
-    except OSError as error:
-        if transport_setting() != "tcp":
+    if transport_setting() == "tcp":
+        state = "turned off by PGCOMM_TRANSPORT"
+    elif not shm.AVAILABLE:
+        state = "not available (it needs memfd_create, and on Arm libatomic), so host arrays go over TCP"
+    else:
+        state = "available"
+        try:
+            os.close(_memfd.create("pgcomm-doctor"))
+        except OSError as error:
             return _problem(subject, f"memfd_create fails: {error.strerror}", "set PGCOMM_TRANSPORT=tcp")
-    state = "turned off by PGCOMM_TRANSPORT" if transport_setting() == "tcp" else "available"
     free = shutil.disk_usage("/dev/shm").free if os.path.isdir("/dev/shm") else 0
     text = f"{state}; /dev/shm, which only NCCL uses, has {free >> 20} MiB free"
     short = gpus > 1 and free < _LEAST_DEV_SHM
