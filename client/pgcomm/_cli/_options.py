@@ -10,7 +10,7 @@ Subparsers: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
 
 
 def add_daemon_options(parser: argparse.ArgumentParser) -> None:
-    """For a command that asks a running daemon. None is for the token, which would show in the process list."""
+    """For a command that asks a running daemon. There is no --token, which the process list would show."""
     parser.add_argument("--url", help="the daemon's address (default: PGCOMM_URL, else this host's)")
     parser.add_argument(
         "--timeout",
