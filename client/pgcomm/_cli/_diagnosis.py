@@ -6,17 +6,18 @@ import os
 import platform
 import re
 import shutil
-import socket
 import subprocess
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from pgcomm import _memfd, _sockets
 from pgcomm._ask import ask_daemon
 from pgcomm._errors import Error
 from pgcomm._gpu import driver, library
+from pgcomm._links import shm
 from pgcomm._links.listener import transport_setting
-from pgcomm._settings import Target
+from pgcomm._settings import Target, advertised_address
 from pgproto import __version__
 from pgproto import messages as m
 
@@ -141,12 +142,16 @@ def _nccl_on_the_library_path() -> set[str]:
 
 def _shared_memory(gpus: int) -> Finding:
     subject = "Shared memory"
-    try:
-        os.close(os.memfd_create("pgcomm-doctor"))
-    except OSError as error:
-        if transport_setting() != "tcp":
+    if transport_setting() == "tcp":
+        state = "turned off by PGCOMM_TRANSPORT"
+    elif not shm.AVAILABLE:
+        state = "not available (it needs memfd_create, and on Arm libatomic), so host arrays go over TCP"
+    else:
+        state = "available"
+        try:
+            os.close(_memfd.create("pgcomm-doctor"))
+        except OSError as error:
             return _problem(subject, f"memfd_create fails: {error.strerror}", "set PGCOMM_TRANSPORT=tcp")
-    state = "turned off by PGCOMM_TRANSPORT" if transport_setting() == "tcp" else "available"
     free = shutil.disk_usage("/dev/shm").free if os.path.isdir("/dev/shm") else 0
     text = f"{state}; /dev/shm, which only NCCL uses, has {free >> 20} MiB free"
     short = gpus > 1 and free < _LEAST_DEV_SHM
@@ -154,16 +159,16 @@ def _shared_memory(gpus: int) -> Finding:
 
 
 def _address(target: Target) -> Finding:
-    if advertised := os.environ.get("PGCOMM_ADVERTISE", "").strip():
+    if advertised := advertised_address():
         return Finding("Address", f"{advertised}, from PGCOMM_ADVERTISE")
     daemon = target.addresses[0]
     try:
-        family, _, _, _, where = socket.getaddrinfo(daemon.host, daemon.port, type=socket.SOCK_DGRAM)[0]
-        with socket.socket(family, socket.SOCK_DGRAM) as probe:
-            probe.connect(where)  # picks the route, and sends nothing
-            return Finding("Address", f"{probe.getsockname()[0]}, this host's end of the route to the daemon")
+        ends = _sockets.own_ends(daemon.host, daemon.port)
     except OSError as error:
-        return Finding("Address", f"unknown, with no route to {daemon}: {error.strerror}")
+        return Finding("Address", f"unknown, with no route to {daemon}: {_sockets.describe(error)}")
+    if not ends:
+        return Finding("Address", f"unknown, with no route to {daemon}")
+    return Finding("Address", f"{ends[0]}, this host's end of the route to the daemon")
 
 
 def _daemon(target: Target, is_needed: bool) -> Finding:

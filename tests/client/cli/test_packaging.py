@@ -38,9 +38,8 @@ def link_requirements(requirements, site_packages):
 
 
 def built_wheel(folder):
-    run(
-        sys.executable, "-m", "build", "--no-isolation", "--outdir", folder, REPOSITORY
-    )  # by way of the sdist
+    """By way of the sdist."""
+    run(sys.executable, "-m", "build", "--no-isolation", "--outdir", folder, REPOSITORY)
     return next(folder.glob("*.whl"))
 
 
@@ -74,8 +73,23 @@ def test_an_installed_copy_runs_a_job(tmp_path, source):
         assert (site_packages / package / "py.typed").exists()
 
 
+def test_the_gpu_check_brings_every_dependency():
+    project = tomllib.loads((REPOSITORY / "pyproject.toml").read_text())
+    for_pip = run(REPOSITORY / "scripts/gpu-check.sh", "fetch", env={"PYTHON": "echo"}).stdout.split()
+    assert set(project["project"]["dependencies"]) <= set(for_pip)
+
+
 def test_neither_the_library_nor_the_command_imports_a_heavy_framework():
     program = "import json, sys, pgcomm._cli as cli; cli.build_parser(); print(json.dumps(list(sys.modules)))"
     loaded = set(json.loads(run(sys.executable, "-c", program).stdout))
     assert "pgcomm" in loaded
     assert not loaded & {"cupy", "torch", "pgserver"}
+
+
+def test_joining_does_not_search_the_installed_packages(url, job):
+    program = f"""if True:
+        import importlib.metadata, pgcomm
+        importlib.metadata.Distribution.discover = None
+        pgcomm.blocking.join({url!r}, job={job!r}, rank=0, size=1).close()
+    """
+    run(sys.executable, "-c", program)
