@@ -1,5 +1,6 @@
 """Which ranks of a group work together, given the machines that they are on."""
 
+import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -37,20 +38,35 @@ class Team:
         return Tree(self.at(-1) if place else None, [self.at(1)] if place + 1 < self.size else [])
 
 
+class _Placement:
+    """What is the same for every rank, and for a group and all its channels."""
+
+    def __init__(self, machines: tuple[int, ...]) -> None:
+        self.by_machine: dict[int, list[int]] = {}
+        for member, machine in enumerate(machines):
+            self.by_machine.setdefault(machine, []).append(member)
+        parties = self.by_machine.values()
+        self.in_turn = [member for party in parties for member in party]
+        self.crowd = max(map(len, parties))
+        # The first rank of every machine, the second, and so on while all machines have one.
+        self.layers = list(zip(*parties, strict=False))
+
+
+_placement = functools.lru_cache(8)(_Placement)
+
+
 class Topology:
     def __init__(self, machines: Sequence[int], rank: int) -> None:
-        by_machine: dict[int, list[int]] = {}
-        for member, machine in enumerate(machines):
-            by_machine.setdefault(machine, []).append(member)
-        parties = list(by_machine.values())
-        self.one_machine = len(parties) == 1
-        self.mixed = 1 < len(parties) < len(machines)
+        placement = _placement(tuple(machines))
+        layers = placement.layers
+        self.one_machine = len(placement.by_machine) == 1
+        self.mixed = 1 < len(placement.by_machine) < len(machines)
+        self.crowd = placement.crowd  # the most ranks on any machine
         self.in_rank_order = Team(range(len(machines)), rank)
         # A ring in this order enters and leaves each machine once.
-        self.everyone = Team([member for party in parties for member in party], rank)
-        self.local = Team(by_machine[machines[rank]], rank)
+        self.everyone = Team(placement.in_turn, rank)
+        self.local = Team(placement.by_machine[machines[rank]], rank)
         # The first rank of each machine, if this is one.
-        self.leaders = Team([party[0] for party in parties], rank) if self.local.index == 0 else None
+        self.leaders = Team(layers[0], rank) if self.local.index == 0 else None
         # The rank in this one's place on each machine, if all machines have as many.
-        even = all(len(party) == self.local.size for party in parties)
-        self.counterparts = Team([party[self.local.index] for party in parties], rank) if even else None
+        self.counterparts = Team(layers[self.local.index], rank) if len(layers) == self.crowd else None
