@@ -4,7 +4,7 @@ Every message carries the operation's stamp, and a rank that meets a wrong one s
 finishes a pattern in which it hears from everybody, directly or not, knows that they all agree.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
@@ -15,7 +15,13 @@ from pgcomm._host.topology import Team, Tree
 from pgcomm._host.transfer import NOTHING, absorb, combine, contribute, move, receive, send
 from pgcomm._links.link import CHUNK
 from pgcomm._links.wire import Wire
-from pgcomm._steps import Steps
+from pgcomm._steps import Steps, together
+
+SCRATCH = 8 * 2**20  # the most that a pattern copies aside at a time
+_BURST = 16  # messages between pauses, when none of them has to wait
+
+# A block for each member of a team: listed, or as one flat array that `split` would divide.
+Blocks = HostArray | list[HostArray]
 
 
 def spans(count: int, step: int) -> list[slice]:
@@ -81,6 +87,83 @@ def ring_all_gather(wire: Wire, team: Team, blocks: Sequence[HostArray]) -> Step
         yield from move(wire, following, blocks[team.index - back], preceding, blocks[team.index - back - 1])
 
 
+def halving_reduce_scatter(wire: Wire, team: Team, data: HostArray, fold: Fold) -> Steps[HostArray]:
+    """The bytes of a ring in log N rounds, for any N: `doubling_all_gather` backwards.
+
+    Returns this member's block of `data`, which then has the reduction. The rest of `data` is spoiled.
+    """
+    for distance, count in reversed(_doublings(team.size)):
+        to, origin = team.at(distance), team.at(-distance)
+        theirs, ours = _arc(data, team, distance, count), _arc(data, team, 0, count)
+        if len(theirs) == len(ours) == 1:
+            yield from combine(wire, to, theirs[0], origin, ours[0], ours[0], fold)
+        else:
+            yield from _duplex(
+                (contribute(wire, to, piece, fold) for piece in theirs),
+                (absorb(wire, origin, piece, piece, fold) for piece in ours),
+            )
+    return _arc(data, team, 0, 1)[0]
+
+
+def halving_reduce_rows(
+    wire: Wire, team: Team, rows: HostArray, target: HostArray, fold: Fold
+) -> Steps[None]:
+    """`target` gets the reduction of everybody's row for this member. The rows are only read."""
+    # Copied aside with this member's first, the rows of a round are always in one piece.
+    members, index = team.members, team.index
+    turned = Team([*members[index:], *members[:index]], members[index])
+    step = max(SCRATCH // (team.size * rows.itemsize), 1)
+    scratch = np.empty(team.size * min(step, target.size), rows.dtype)
+    for span in spans(target.size, step):
+        columns = rows[:, span]
+        sums = scratch[: columns.size].reshape(columns.shape)
+        yield from copy(columns[index:], sums[: team.size - index])
+        yield from copy(columns[:index], sums[team.size - index :])
+        own = yield from halving_reduce_scatter(wire, turned, sums.ravel(), fold)
+        yield from copy(own, target[span])
+
+
+def doubling_all_gather(wire: Wire, team: Team, blocks: Blocks) -> Steps[None]:
+    """What `ring_all_gather` does, with as many bytes, in log N rounds for any N."""
+    for distance, count in _doublings(team.size):
+        to, origin = team.at(-distance), team.at(distance)
+        ours, theirs = _arc(blocks, team, 0, count), _arc(blocks, team, distance, count)
+        if len(ours) == len(theirs) == 1:
+            yield from move(wire, to, ours[0], origin, theirs[0])
+        else:
+            yield from _duplex(
+                (send(wire, to, piece) for piece in ours), (receive(wire, origin, piece) for piece in theirs)
+            )
+
+
+def _doublings(size: int) -> list[tuple[int, int]]:
+    """For each round of a gathering: how many blocks a member has, and how many more it gets."""
+    return [(1 << bit, min(1 << bit, size - (1 << bit))) for bit in range((size - 1).bit_length())]
+
+
+def _arc(blocks: Blocks, team: Team, offset: int, count: int) -> list[HostArray]:
+    """`count` blocks round the ring, from `offset` places after this member's, in the fewest pieces."""
+    size = team.size
+    first = (team.index + offset) % size
+    end = first + count
+    runs = [(first, end)] if end <= size else [(first, size), (0, end - size)]
+    if isinstance(blocks, list):
+        return [block for start, stop in runs for block in blocks[start:stop]]
+    return [blocks[blocks.size * start // size : blocks.size * stop // size] for start, stop in runs]
+
+
+def _duplex(sends: Iterable[Steps[None]], receives: Iterable[Steps[None]]) -> Steps[None]:
+    """Each series in its order, and neither waits for the other."""
+    return together([_in_turn(sends), _in_turn(receives)])
+
+
+def _in_turn(transfers: Iterable[Steps[None]]) -> Steps[None]:
+    for number, transfer in enumerate(transfers, start=1):
+        yield from transfer
+        if not number % _BURST:
+            yield
+
+
 def bruck_all_gather(wire: Wire, team: Team, source: HostArray, rows: HostArray) -> Steps[None]:
     """log N rounds for any N. `rows` has one row for each member."""
     held = np.empty_like(rows)  # starts at this member's own
@@ -103,6 +186,18 @@ def pairwise_all_to_all(
         data = sources[(team.index + distance) % team.size]
         yield from move(wire, team.at(distance), data, team.at(-distance), targets[team.index - distance])
     yield from copy(sources[team.index], targets[team.index])
+
+
+def direct_all_to_all(
+    wire: Wire, team: Team, sources: Sequence[HostArray], targets: Sequence[HostArray]
+) -> Steps[None]:
+    """The messages of `pairwise_all_to_all` in one round: no send waits for an earlier receive."""
+    index, distances = team.index, range(1, team.size)
+    yield from _duplex(
+        (send(wire, team.at(distance), sources[(index + distance) % team.size]) for distance in distances),
+        (receive(wire, team.at(-distance), targets[index - distance]) for distance in distances),
+    )
+    yield from copy(sources[index], targets[index])
 
 
 def bruck_all_to_all(wire: Wire, team: Team, sources: HostArray, targets: HostArray) -> Steps[None]:

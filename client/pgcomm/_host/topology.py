@@ -32,6 +32,17 @@ class Team:
         children = [self.at(offset) for offset in offsets if place + offset < self.size]
         return Tree(self.at(-reach) if place else None, children)
 
+    def binary_tree(self, root: int) -> Tree:
+        """No member handles a byte more than twice. It is in order, so few edges leave a machine."""
+        place = (self.index - self.members.index(root)) % self.size
+        parent, node, below = None, 0, [range(1, self.size)]
+        while node != place:
+            span = below[0] if place in below[0] else below[1]
+            parent, node = node, span[len(span) // 2]
+            below = [range(node + 1, span.stop), range(span.start, node)]
+        children = [self.at(span[len(span) // 2] - place) for span in below if span]
+        return Tree(None if parent is None else self.at(parent - place), children)
+
     def chain(self, root: int) -> Tree:
         """No member handles a byte twice."""
         place = (self.index - self.members.index(root)) % self.size
