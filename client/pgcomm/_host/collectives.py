@@ -23,6 +23,8 @@ from pgcomm._steps import Steps
 SMALL = 64 * 1024  # up to here the number of rounds matters more than the bytes
 SMALL_PER_RANK = 4 * 1024  # and a ring needs at least this much in each of its N blocks
 FEW = 8  # up to here one message to each peer beats log N rounds
+FEW_APART = 32  # the same between machines, where a round costs several messages
+RING_BLOCK = 128 * 1024  # a block that takes longer to send than to arrive
 
 
 class Collectives:
@@ -30,6 +32,7 @@ class Collectives:
         self.wire = wire
         self.topology = topology
         self._small = min(max(SMALL, SMALL_PER_RANK * wire.size), 2**20)
+        self._few = FEW if topology.one_machine else FEW_APART
         # Within a machine a block should stay in the cache. Over a network it should cover the latency.
         self._block = CHUNK if topology.one_machine else 8 * CHUNK
         self._binomial_tree = functools.lru_cache(8)(topology.everyone.binomial_tree)
@@ -69,6 +72,13 @@ class Collectives:
     ) -> Steps[None]:
         """Scatter the sums among the first team, finish each part among the next, and gather them again."""
         team = teams[0]
+        if not teams[1:] and self._ring_is_slow(team, source.nbytes):
+            if source is not target:
+                yield from copy(source, target)
+            own = yield from algorithms.halving_reduce_scatter(self.wire, team, target, reduction.fold)
+            self._finish(own, reduction)
+            yield from algorithms.doubling_all_gather(self.wire, team, target)
+            return
         for span in spans(source.size, team.size * self._block // source.itemsize):
             blocks = split(target[span], team.size)
             own = blocks[team.index]
@@ -95,6 +105,10 @@ class Collectives:
         team = self.topology.everyone
         if team.size == 1:
             yield from copy(rows[0], target)
+        elif self._ring_is_slow(team, rows.nbytes):
+            team = self.topology.in_rank_order
+            yield from algorithms.halving_reduce_rows(self.wire, team, rows, target, reduction.fold)
+            self._finish(target, reduction)
         elif team.size > 2 and rows.nbytes <= self._small:
             sums = np.empty(rows.shape, rows.dtype)
             yield from self.all_reduce(rows.ravel(), sums.ravel(), reduction)
@@ -131,12 +145,15 @@ class Collectives:
         team = self.topology.everyone
         blocks = [targets[member] for member in team.members]
         blocks[team.index] = source
-        yield from algorithms.ring_all_gather(self.wire, team, blocks)
+        if self._ring_is_slow(team, sum(map(len, blocks))):
+            yield from algorithms.doubling_all_gather(self.wire, team, blocks)
+        else:
+            yield from algorithms.ring_all_gather(self.wire, team, blocks)
         yield from copy(source, targets[self.wire.rank])
 
     def gather(self, source: HostArray, rows: HostArray | None, root: int) -> Steps[None]:
         size = self.wire.size
-        if size > FEW and size * source.nbytes <= self._small:
+        if size > self._few and size * source.nbytes <= self._small:
             yield from self.all_gather(source, np.empty((size, source.size), BYTE) if rows is None else rows)
             return
         if rows is None:
@@ -148,7 +165,7 @@ class Collectives:
 
     def scatter(self, rows: HostArray | None, target: HostArray, root: int) -> Steps[None]:
         size = self.wire.size
-        if size > FEW and size * target.nbytes <= self._small:
+        if size > self._few and size * target.nbytes <= self._small:
             rows = np.empty((size, target.size), BYTE) if rows is None else rows
             yield from self.broadcast(rows.ravel(), root)
             target[...] = rows[self.wire.rank]
@@ -165,11 +182,13 @@ class Collectives:
                 yield
 
     def all_to_all(self, sources: HostArray, targets: HostArray) -> Steps[None]:
-        if self.wire.size > FEW and sources.nbytes <= SMALL:
+        if self.wire.size > self._few and sources.nbytes <= max(SMALL, 256 * self.wire.size):
             return algorithms.bruck_all_to_all(self.wire, self.topology.in_rank_order, sources, targets)
         return self.all_to_all_uneven(cast(Sequence[HostArray], sources), cast(Sequence[HostArray], targets))
 
     def all_to_all_uneven(self, sources: Sequence[HostArray], targets: Sequence[HostArray]) -> Steps[None]:
+        if not self.topology.one_machine:
+            return algorithms.direct_all_to_all(self.wire, self.topology.in_rank_order, sources, targets)
         return algorithms.pairwise_all_to_all(self.wire, self.topology.in_rank_order, sources, targets)
 
     def all_gather_counts(self, count: int) -> Steps[list[int]]:
@@ -186,7 +205,20 @@ class Collectives:
     def _tree(self, root: int, nbytes: int) -> Tree:
         """A chain needs enough pieces to keep all its members busy."""
         team = self.topology.everyone
-        return team.chain(root) if 2 * nbytes // CHUNK > team.size > 2 else self._binomial_tree(root)
+        if 2 * nbytes // CHUNK > team.size > 2:
+            return team.chain(root)
+        if team.size > FEW and nbytes >= 2 * CHUNK:
+            return team.binary_tree(root)
+        return self._binomial_tree(root)
+
+    def _ring_is_slow(self, team: Team, nbytes: int) -> bool:
+        """Whether its N rounds cost more than it saves over halving and doubling."""
+        topology = self.topology
+        if topology.one_machine:
+            return team.size > FEW and nbytes < team.size * RING_BLOCK
+        # A ring through k ranks on each machine waits for the network, and loads it, k times less.
+        crowd = topology.crowd if team is topology.everyone else 1
+        return team.size > 3 and nbytes * crowd**2 < team.size * RING_BLOCK
 
     def _confirm(self, root: int) -> Steps[None]:
         """The root has had everybody's data, and tells them that they all agree."""
