@@ -23,8 +23,8 @@ from pgcomm._steps import Steps
 Body = Callable[[Collectives], Steps[None]]
 
 SUM = reduction_of(element_of(np.dtype(np.float32)), "sum")
-# In these every rank does what the first does, shifted round the ring, unless the all-reduce is small.
-SYMMETRIC = ("all_reduce", "reduce_scatter", "all_gather", "all_to_all")
+# In these every host does what the first does, shifted round the ring; but not in a small all-reduce.
+SYMMETRIC = ("all_reduce", "reduce_scatter", "all_gather", "all_gather_v", "all_to_all")
 ROOTED = ("broadcast", "reduce", "gather", "scatter")
 ROOT = 1
 
@@ -42,12 +42,17 @@ def hosts(count: int, ranks_each: int = 1) -> tuple[int, ...]:
     return tuple(rank // ranks_each for rank in range(count * ranks_each))
 
 
+def smallest(operation: str, size: int) -> int:
+    """Eight bytes, for each rank if the operation has a block for each."""
+    return 8 if operation in ("all_reduce", "broadcast", "reduce") else 8 * size
+
+
 def simulate(machines: Sequence[int], body: Body, *, payloads: bool = True, mirrored: bool = False) -> Counts:
     """Run `body` on every rank. Without `payloads` the links count bytes and deliver none.
 
     `mirrored` runs only the ranks of the first of `hosts(...)`, and takes every other host to do the same:
     what they send to the host d places on comes back from the host d places before. That makes a pattern
-    of N² messages cost N. If the pattern has no such symmetry, its messages go unmatched and this fails.
+    of N² messages cost N. It is only for patterns that have that symmetry.
     """
     return _World(tuple(machines), payloads, mirrored).run(body)
 
@@ -182,9 +187,9 @@ class _Link(Link):
         data = self.take(stamp, BYTE)
         if data is None:
             return None
-        assert data.size == out.size, f"rank {self.peer} sent {data.size} bytes, and not {out.size}"
+        assert data.size <= out.size, f"rank {self.peer} sent {data.size} bytes, with room for {out.size}"
         if self._world.payloads:
-            out[...] = data
+            out[: data.size] = data
         self.release()
         return data.size
 
