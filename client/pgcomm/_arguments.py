@@ -26,6 +26,10 @@ class Place(NamedTuple):
     size: int
 
 
+# Each collective has one, named after it. It takes x, out, op and root, and ignores those that it has not.
+Check = Callable[[Place, Any, Any, Any, Any], Call]
+
+
 def readable(value: Any) -> Array:
     if type(value) is np.ndarray:
         return Array(value, element_of(value.dtype), value)
@@ -61,7 +65,7 @@ def rank_in(place: Place, value: Any, name: str) -> int:
     return rank
 
 
-def all_reduce(place: Place, x: Any, op: Any, out: Any) -> Call:
+def all_reduce(place: Place, x: Any, out: Any, op: Any, root: Any) -> Call:
     if out is None or out is x:
         source = target = writable(x, "x")
     else:
@@ -71,10 +75,10 @@ def all_reduce(place: Place, x: Any, op: Any, out: Any) -> Call:
             source = target
         else:
             _refuse_overlap(source, target)
-    return Call(source, source.data.shape, source, target, None, check_reduction(op, source.element))
+    return Call(source, source.data.shape, source, target, None, _reduction(op, source.element))
 
 
-def reduce(place: Place, x: Any, root: Any, op: Any) -> Call:
+def reduce(place: Place, x: Any, out: Any, op: Any, root: Any) -> Call:
     root = rank_in(place, root, "root")
     array = writable(x, "x") if root == place.rank else readable(x)
     call = Call(
@@ -83,13 +87,13 @@ def reduce(place: Place, x: Any, root: Any, op: Any) -> Call:
         array,
         array if root == place.rank else None,
         root,
-        check_reduction(op, array.element),
+        _reduction(op, array.element),
     )
     call.result = x
     return call
 
 
-def broadcast(place: Place, x: Any, root: Any) -> Call:
+def broadcast(place: Place, x: Any, out: Any, op: Any, root: Any) -> Call:
     root = rank_in(place, root, "root")
     if root != place.rank:
         array = writable(x, "x")
@@ -100,7 +104,7 @@ def broadcast(place: Place, x: Any, root: Any) -> Call:
     return call
 
 
-def all_gather(place: Place, x: Any, out: Any) -> Call:
+def all_gather(place: Place, x: Any, out: Any, op: Any, root: Any) -> Call:
     source = readable(x)
     shape = source.data.shape
     if out is None:
@@ -111,7 +115,7 @@ def all_gather(place: Place, x: Any, out: Any) -> Call:
     return Call(source, shape, source, target)
 
 
-def gather(place: Place, x: Any, root: Any, out: Any) -> Call:
+def gather(place: Place, x: Any, out: Any, op: Any, root: Any) -> Call:
     root = rank_in(place, root, "root")
     source = readable(x)
     shape = source.data.shape
@@ -119,7 +123,7 @@ def gather(place: Place, x: Any, root: Any, out: Any) -> Call:
     return Call(source, shape, source, target, root)
 
 
-def scatter(place: Place, x: Any, root: Any, out: Any) -> Call:
+def scatter(place: Place, x: Any, out: Any, op: Any, root: Any) -> Call:
     root = rank_in(place, root, "root")
     if root != place.rank:
         if out is None:
@@ -131,9 +135,9 @@ def scatter(place: Place, x: Any, root: Any, out: Any) -> Call:
     return Call(source, shape, source, _separate_output(out, source, shape), root)
 
 
-def reduce_scatter(place: Place, x: Any, op: Any, out: Any) -> Call:
+def reduce_scatter(place: Place, x: Any, out: Any, op: Any, root: Any) -> Call:
     source = readable(x)
-    reduction = check_reduction(op, source.element)
+    reduction = _reduction(op, source.element)
     if out is None:
         target = source.new(_block_shape(place, source))
     else:
@@ -145,18 +149,18 @@ def reduce_scatter(place: Place, x: Any, op: Any, out: Any) -> Call:
     return Call(source, (place.size, *target.data.shape), source, target, None, reduction)
 
 
-def all_to_all(place: Place, x: Any, out: Any) -> Call:
+def all_to_all(place: Place, x: Any, out: Any, op: Any, root: Any) -> Call:
     source = readable(x)
     shape = (place.size, *_block_shape(place, source))
     return Call(source, shape, source, _separate_output(out, source, shape))
 
 
-def all_gather_v(place: Place, x: Any) -> Call:
+def all_gather_v(place: Place, x: Any, out: Any, op: Any, root: Any) -> Call:
     source = readable(x)
     return Call(source, _ragged_shape(source), source, None)
 
 
-def all_to_all_v(place: Place, xs: Any) -> Call:
+def all_to_all_v(place: Place, xs: Any, out: Any, op: Any, root: Any) -> Call:
     sources = [readable(x) for x in xs]
     if len(sources) != place.size:
         raise ValueError(f"xs needs one array for each of the {place.size} ranks, not {len(sources)}")
@@ -171,11 +175,17 @@ def all_to_all_v(place: Place, xs: Any) -> Call:
     return call
 
 
-def messages(place: Place, send: Any, recv: Any) -> tuple[list[tuple[Array, int]], list[tuple[Array, int]]]:
-    sends = [(readable(x), rank_in(place, dst, "dst")) for x, dst in _pairs(send, "send")]
-    receives = [
-        (writable(y, "the receiving array"), rank_in(place, src, "src")) for y, src in _pairs(recv, "recv")
-    ]
+def outgoing(place: Place, x: Any, dst: Any) -> tuple[Array, int]:
+    return readable(x), rank_in(place, dst, "dst")
+
+
+def incoming(place: Place, y: Any, src: Any) -> tuple[Array, int]:
+    return writable(y, "the receiving array"), rank_in(place, src, "src")
+
+
+def exchange(place: Place, send: Any, recv: Any) -> tuple[list[tuple[Array, int]], list[tuple[Array, int]]]:
+    sends = [outgoing(place, *pair) for pair in _pairs(send, "send")]
+    receives = [incoming(place, *pair) for pair in _pairs(recv, "recv")]
     for index, (target, _) in enumerate(receives):
         for other, _ in sends + receives[:index]:
             if _arrays.overlap(target.extent(), other.extent()):
@@ -193,7 +203,7 @@ def _pairs(pairs: Any, name: str) -> list[tuple[Any, Any]]:
     return listed
 
 
-def check_reduction(op: Any, element: Element) -> str:
+def _reduction(op: Any, element: Element) -> str:
     kinds = _REDUCIBLE.get(op) if isinstance(op, str) else None
     if kinds is None:
         raise ValueError(f"op must be one of {', '.join(map(repr, _REDUCIBLE))}, not {op!r}")

@@ -53,7 +53,9 @@ class Generation:
         self.machines = from_blocks(formed.layout)
         self.session = session
         self.engine = Engine(session.background, self)
-        self.switchboard = Switchboard(session.background, listener, formed, self._look_up, self.engine.wake)
+        self.switchboard = Switchboard(
+            session.background, listener, formed, self._look_up, self.engine.wake, self.engine.seal
+        )
         self.released = asyncio.Event()  # it is over, and its links are closed
         self.on_end: list[Callable[[], object]] = []  # called on the background thread, as soon as it is over
         self.freeing: list[Callable[[], Awaitable[object]]] = []  # awaited after that; each is bounded

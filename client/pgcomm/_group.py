@@ -78,6 +78,12 @@ class Group(Channel):
         return self._store
 
     @property
+    def ranks(self) -> Sequence[int]:
+        """Each member's rank in the joined group, which is how errors name it."""
+        ranks = self._lane.wire.ranks
+        return ranks if isinstance(ranks, range) else tuple(ranks)
+
+    @property
     def newcomers(self) -> list[int]:
         """The ranks whose processes were not in the previous generation."""
         formed = self._generation.formed
@@ -204,6 +210,13 @@ class Group(Channel):
         )
         commit.withdraw = cancelled
         return commit
+
+    def abort(self, reason: str) -> None:
+        """End the generation: on all ranks, pending and later operations raise `PeerError` with `reason`.
+
+        It is for a rank that cannot go on, and whose exception will not leave the `async with`.
+        """
+        self._engine.give_up(f"aborted: {text(reason, 'reason')}")
 
     def regroup(self, *, timeout: float | None = None) -> Work["Group"]:
         """End this generation if it is healthy, and return the next one once it has formed.

@@ -55,8 +55,11 @@ def look_past(directory: str) -> None:
 
 
 def call_site() -> Site:
-    """The nearest caller outside this package. Finding its line can wait until somebody asks."""
-    frame = sys._getframe(2)
+    """The nearest caller outside this package. Finding its line can wait until somebody asks.
+
+    The two frames above are taken to be inside it, since looking at a frame is costly.
+    """
+    frame = sys._getframe(3)
     while frame.f_code.co_filename.startswith(_libraries) and frame.f_back is not None:
         frame = frame.f_back
     return frame.f_code, frame.f_lasti

@@ -16,7 +16,7 @@ T = TypeVar("T")
 Steps = Generator[Any, None, T]
 
 ELSEWHERE: tuple[()] = ()
-_ENDED = object()
+ENDED = object()  # for `next` to return
 
 
 class Signal(enum.Enum):
@@ -49,19 +49,28 @@ class LinkFailure(Exception):
         self.peer, self.text = peer, text
 
 
+def raising(error: Exception) -> Steps[None]:
+    yield from ()
+    raise error
+
+
 def together(bodies: list[Steps[None]]) -> Steps[None]:
     """Steps several bodies as one, first in the order given. They may not yield a `Nap` or a `Signal`."""
     states: dict[Steps[None], Any] = dict.fromkeys(bodies)
     stuck: tuple[Any, ...] = ELSEWHERE
-    while states:
-        moved = changed = False
-        for body, before in list(states.items()):
-            state = states[body] = next(body, _ENDED)
-            if state is _ENDED:
-                del states[body]
-            moved |= state is None or state is _ENDED
-            changed |= state is not before
-        if changed:
-            stuck = tuple(link for state in states.values() for link in state or ())
-        if states:
-            yield None if moved else stuck
+    try:
+        while states:
+            moved = changed = False
+            for body, before in list(states.items()):
+                state = states[body] = next(body, ENDED)
+                if state is ENDED:
+                    del states[body]
+                moved |= state is None or state is ENDED
+                changed |= state is not before
+            if states and changed:
+                stuck = tuple([link for state in states.values() for link in state or ()])
+            if states:
+                yield None if moved else stuck
+    finally:
+        for body in states:
+            body.close()

@@ -251,7 +251,7 @@ def _resolve(future: asyncio.Future[None]) -> None:
 
 def finished(value: T) -> Work[T]:
     work: Work[T] = Work()
-    work._succeed(value)
+    work._value, work._done = value, True
     return work
 
 

@@ -40,6 +40,23 @@ async def directly(work):
     await work
 
 
+async def abort_on_rank_one(g):
+    row = await g.subgroup([2, 1, 0])
+    assert (list(g.ranks), list(row.ranks)) == ([0, 1, 2], [2, 1, 0])
+    if g.rank == 1:
+        await g.store.wait(["0", "2"])
+        row.abort("the loss is NaN\x1b[0m")
+    else:
+        g.store.set(str(g.rank), b"")
+    await g.all_reduce(np.ones(1))
+
+
+def test_abort_tells_every_rank_why(ranks):
+    for error in ranks(3).errors(abort_on_rank_one, timeout=600):
+        assert isinstance(error, pgcomm.PeerError) and error.ranks == [1]
+        assert "aborted: the loss is NaN" in str(error) and "\x1b" not in str(error)
+
+
 async def cancel_on_rank_zero(g, how):
     await g.all_reduce(np.ones(2**18))
     if g.rank == 2:

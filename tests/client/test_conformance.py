@@ -22,6 +22,16 @@ def test_numpy(url, spawn, size, transport):
     assert drawn[0] == {*REDUCING, *MOVING}
 
 
+@pytest.mark.parametrize("size", [1, 2, 3])
+def test_a_repeated_call_skips_its_checks_and_gives_the_same(ranks, size):
+    seeds = [seed for seed in range(20_000, 20_200) for _ in range(2)]
+    ranks(size).run(conform, seeds, Contiguous(), REDUCING + MOVING, 2**18)
+
+
+class Contiguous(Library):
+    layouts = ("plain",)
+
+
 class Torch(Library):
     dtypes = (*map(np.dtype, "?bBhHiIlLefdFD"), BFLOAT16)
     layouts = ("plain", "transposed", "gaps")

@@ -6,14 +6,14 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from pgcomm._built.script import Script, label, wait
-from pgcomm._channel import Channel
 from pgcomm._errors import GroupError, MismatchError
+from pgcomm._group import Group
 from pgproto.text import name_ranks, printable
 
 SHOWN = 8
 
 
-def raise_mismatch(group: Channel, headline: str, field: str, values: Sequence[str]) -> Script[NoReturn]:
+def raise_mismatch(group: Group, headline: str, field: str, values: Sequence[str]) -> Script[NoReturn]:
     """All ranks call it alike, with each rank's value in words. It ends the generation."""
     parties: dict[str, list[int]] = {}
     for rank, value in enumerate(values):
@@ -29,7 +29,7 @@ def raise_mismatch(group: Channel, headline: str, field: str, values: Sequence[s
     with contextlib.suppress(GroupError):
         yield from wait(group.barrier(label=label(f"[{digest}] {headline}: {ours}")))
 
-    joined = group._lane.wire.ranks  # errors carry ranks of the joined group
+    joined = group.ranks
     raise MismatchError(
         "\n".join([f"{printable(headline)}:", *lines]),
         [joined[rank] for rank in at_fault],

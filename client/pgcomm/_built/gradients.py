@@ -15,7 +15,6 @@ from pgcomm._built.memory import View
 from pgcomm._built.script import (
     Collective,
     Script,
-    abandon,
     all_or_none,
     checking_arguments,
     label,
@@ -168,7 +167,7 @@ class GradientSync:
         gradients = self._gradients
         if forgotten := [name for name in self._parameters if name not in gradients]:
             names = ", ".join(map(repr, forgotten[:8])) + (" and more" if forgotten[8:] else "")
-            abandon(self._group, f"finish() was called without a gradient for {names}")
+            self._group.abort(f"finish() was called without a gradient for {names}")
             raise ValueError(f"finish() was called without a gradient for {names}: pass None if it is unused")
         for bucket, work in zip(self._buckets, self._launched, strict=True):
             yield work

@@ -10,8 +10,9 @@ import inspect
 from collections.abc import Awaitable, Coroutine, Generator, Iterable, Iterator
 from typing import Any, TypeVar
 
-from pgcomm._channel import LONGEST_LABEL, Channel
+from pgcomm._dispatch import LONGEST_LABEL
 from pgcomm._errors import Error
+from pgcomm._group import Group
 from pgcomm._work import Work, finished
 from pgproto.text import printable
 
@@ -97,24 +98,19 @@ def label(text: str) -> str:
     return printable(text, LONGEST_LABEL)[:LONGEST_LABEL]
 
 
-def abandon(group: Channel, reason: str) -> None:
-    """End the generation, so that nobody waits for the rest of a procedure. The peers see `reason`."""
-    group.barrier(label=label(reason)).cancel()
-
-
-def all_or_none(group: Channel, title: str, script: Script[T]) -> Script[T]:
+def all_or_none(group: Group, title: str, script: Script[T]) -> Script[T]:
     """One rank cannot withdraw from a series of collectives any more than from a single one."""
     try:
         return (yield from script)
     except Error:
         raise
     except BaseException as error:
-        abandon(group, f"{title} was stopped by {error!r}")
+        group.abort(f"{title} was stopped by {error!r}")
         raise
 
 
 @contextlib.contextmanager
-def checking_arguments(group: Channel) -> Iterator[None]:
+def checking_arguments(group: Group) -> Iterator[None]:
     """A refused procedure uses up a sequence number, as a refused collective does, by making one."""
     try:
         yield

@@ -15,21 +15,25 @@ import operator
 from collections import deque
 from collections.abc import Callable
 from time import monotonic
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
 from pgcomm import _fork
 from pgcomm._background import Background
-from pgcomm._engine.operation import Operation
+from pgcomm._engine.operation import Lane, Operation
 from pgcomm._errors import Error, ExpelledError, GroupError, restate
 from pgcomm._links.link import Link
-from pgcomm._steps import ELSEWHERE, Disagreement, LinkFailure, Nap, Signal
-from pgcomm._work import TURN, Unseen, Work
+from pgcomm._links.loans import Seal
+from pgcomm._signature import Signature, Site
+from pgcomm._steps import ELSEWHERE, ENDED, Disagreement, LinkFailure, Nap, Signal, Steps, raising
+from pgcomm._work import TURN, Unseen, Work, finished
+
+T = TypeVar("T")
 
 # How often a driver polls with nothing moving before it sleeps. Polls are counted, not timed: with more
 # ranks than cores, the time goes to the peers that it waits for.
-SPIN = 100
+SPIN = 250
 EAGER_POLLS = 1  # of those, the ones before it begins to give its core away
 STEPS_AT_CALL = 4
 TICK = 0.001  # how soon the background thread notices work that nobody drives
@@ -61,6 +65,7 @@ class Engine:
         self.failure: Error | None = None
         self.failed = False  # and what could still finish has had its chance
         self.unseen: Unseen | None = None
+        self.seal = Seal()
         self._background = background
         self._supervisor = supervisor
         self._driver: dict[None, object] = {}  # a lock that Ctrl-C cannot leave taken
@@ -93,12 +98,51 @@ class Engine:
             self._called_at = operation.started
             if self._inbox or not self._exclusively(self._admit, operation):
                 self._post(self._admit, operation)
-            elif self._running and not self._alert:
-                self._alert = True
-                self._background.call(self._schedule, TICK)
+            elif self._running:
+                self._be_alert()
         except BaseException as error:  # Ctrl-C: the caller will never get this operation
             self.interrupt(operation, f"was interrupted by {type(error).__name__}")
             raise
+
+    def perform(
+        self, lane: Lane, signature: Signature, steps: Steps[Any], site: Site, timeout: float, result: T
+    ) -> Work[T] | None:
+        """Run a collective that only uses links, if nothing else is going on. None if something is.
+
+        One that ends within the call needs no `Operation`, which would cost as much as a small exchange.
+        """
+        try:
+            if self._driver.setdefault(None, steps) is not steps:
+                return None
+            if self._pending or self._inbox or self.failure is not None:
+                return None
+            seq = lane.next_seq
+            lane.wire.stamp = signature.digest + seq
+            self._driven_at = started = monotonic()
+            rest, run, left = steps, self._context.run, STEPS_AT_CALL
+            try:
+                while (state := run(next, steps, ENDED)) is None and left:
+                    left -= 1
+            except Exception as error:
+                rest, state = raising(error), None
+            if state is ENDED:
+                lane.next_seq = seq + 1
+                lane.history.append((seq, signature, site, started))
+                return finished(result)
+            operation: Operation[T] = Operation(lane, signature, rest, site, timeout, result)
+            self._pending[operation] = None
+            self._called_at = started
+            self._enqueue(operation)
+            self._be_alert()
+            return operation
+        except BaseException as error:  # Ctrl-C, perhaps with a message half sent
+            if self._driver.get(None) is steps:
+                steps.close()
+                self._give_up(None, f"was interrupted by {type(error).__name__}")
+            raise
+        finally:
+            if self._driver.get(None) is steps:
+                del self._driver[None]
 
     def drive(self, operation: AnyOperation, until: float) -> bool:
         """True if only the time ran out. The caller then drives again soon, or calls `wake`."""
@@ -127,8 +171,12 @@ class Engine:
         self.failure = self.failure or error
         self._post(self._finish_what_can_and_fail, None)
 
+    def give_up(self, deed: str) -> None:
+        """End the generation, with this rank at fault, once all that was asked for earlier is done."""
+        self._post(functools.partial(self._give_up, None), deed)
+
     def fail_in_turn(self, error: Error) -> None:
-        """The same, but a cancel that was asked for earlier stays the cause."""
+        """Like `fail`, but a cancel that was asked for earlier stays the cause."""
         self._post(self.fail, error)
 
     def when_quiet(self, action: Callable[[], object]) -> None:
@@ -152,6 +200,12 @@ class Engine:
         self._context = contextvars.Context()  # another thread may have been inside the old one
         for state in (self._driver, self._inbox, self._pending, self._running):
             state.clear()
+
+    def _be_alert(self) -> None:
+        """Have the background thread look soon whether anybody drives."""
+        if not self._alert:
+            self._alert = True
+            self._background.call(self._schedule, TICK)
 
     def _post(self, action: Callable[[Any], object], argument: Any) -> None:
         self._inbox.append((action, argument))
@@ -188,20 +242,26 @@ class Engine:
         if self.failure is not None:
             self._end(operation, self.failure)
             return
+        if not self._enqueue(operation):
+            return
+        steps = STEPS_AT_CALL
+        while self._step(operation) and not operation._done and operation.stuck is None and steps:
+            steps -= 1
+        if not operation._done:
+            self._driven_at = operation.started  # an await may follow at once: leave it to that
+
+    def _enqueue(self, operation: AnyOperation) -> bool:
+        """True if it need not wait for another."""
         if operation.peers is None:
             lane = operation.lane
             operation.seq = lane.next_seq
             lane.next_seq += 1
             lane.queue.append(operation)
             if len(lane.queue) > 1:
-                return
+                return False
         self._start(operation)
         self._idle_polls = 0
-        steps = STEPS_AT_CALL
-        while self._step(operation) and not operation._done and operation.stuck is None and steps:
-            steps -= 1
-        if not operation._done:
-            self._driven_at = operation.started  # an await may follow at once: leave it to that
+        return True
 
     def _start(self, operation: AnyOperation) -> None:
         if operation.seq is not None:
@@ -296,6 +356,8 @@ class Engine:
 
     def _spoil(self, operation: AnyOperation, error: BaseException | None) -> None:
         """`error` is None only for a cancellation that harms nobody."""
+        if error is not None:
+            self.seal.recall()
         if not operation.steps.gi_running:  # type: ignore[attr-defined]
             operation.steps.close()
         operation._value = None
@@ -341,6 +403,7 @@ class Engine:
 
     def _fail_all(self) -> None:
         self.failed = True
+        self.seal.recall()
         for operation in self.pending():
             alive = operation.steps.gi_frame is not None  # type: ignore[attr-defined]
             if operation._done:

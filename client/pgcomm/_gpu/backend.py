@@ -28,7 +28,8 @@ from pgcomm._gpu.operation import GpuOperation
 from pgcomm._gpu.owner import Launch
 from pgcomm._gpu.plans import Plan
 from pgcomm._host.collectives import Collectives
-from pgcomm._host.mailbox import Mailbox, Part
+from pgcomm._host.conversation import Part
+from pgcomm._host.mailbox import Mailbox
 from pgcomm._signature import Signature, Site, signature_of
 from pgcomm._steps import ELSEWHERE, Signal, Steps, together
 from pgcomm._work import Work
@@ -125,9 +126,7 @@ class GpuBackend:
                     _numbers(array.gpu, next(self._message_tags)) if isinstance(array, GpuArray) else None
                 )
                 part = make_part(array, peer, ticket)
-                matching = (
-                    mailbox.exchange([part], [], site) if sending else mailbox.exchange([], [part], site)
-                )
+                matching = mailbox.carry(part, sending, site)
                 parts.append(part)
                 if isinstance(array, GpuArray):
                     launch = operation.add_launch([array])

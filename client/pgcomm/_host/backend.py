@@ -18,6 +18,8 @@ from pgcomm._steps import Steps
 
 # Takes the flat source and target, the reduction and the root. Those that it has no use for are None.
 Body = Callable[[Any, Any, Any, Any], Steps[None]]
+# Takes a collective's x and out, and gives its body and its result.
+Repeat = Callable[[HostArray, Any], tuple[Steps[Any], Any]]
 
 
 class HostBackend:
@@ -48,6 +50,40 @@ class HostBackend:
             return self._all_to_all_v(call.sources)
         return self._staged(kind, call)
 
+    def repeat(self, kind: str, call: Call, x: HostArray, out: HostArray | None) -> Repeat | None:
+        """The same call for other contiguous NumPy arrays like `x` and `out`. None if it needs staging."""
+        reduction, dtype = _arithmetic(call)
+        arrays = [array for array in (call.source, call.target) if array is not None]
+        if kind not in self._bodies or (reduction is not None and reduction.widens):
+            return None
+        if any(staging.flat_view(array, dtype) is None for array in arrays):
+            return None
+        body, root = self._bodies[kind], call.root
+        source, target, result = (
+            2 if given is None else int(given is not x)  # an index into (x, out, None)
+            for given in (
+                call.source and call.source.original,
+                call.target and call.target.original,
+                call.result,
+            )
+        )
+        if 0 not in (source, target):
+            return None
+        is_flat = staging.flat(x, dtype) is x
+        new_shape = call.result.shape if result == 1 and out is None else None
+
+        def in_place(x: HostArray, _: None) -> tuple[Steps[Any], Any]:
+            flat = x if is_flat else staging.flat(x, dtype)
+            return body(flat, flat, reduction, root), x
+
+        def again(x: HostArray, out: Any) -> tuple[Steps[Any], Any]:
+            if new_shape is not None:
+                out = np.empty(new_shape, x.dtype)
+            flats = (staging.flat(x, dtype), staging.flat(out, dtype) if result == 1 else None, None)
+            return body(flats[source], flats[target], reduction, root), (x, out, None)[result]
+
+        return in_place if source == target == 0 else again
+
     def all_gather_object(self, encoded: bytes) -> Steps[list[Any]]:
         counts = yield from self.collectives.all_gather_counts(len(encoded))
         targets = [np.empty(count, BYTE) for count in counts]
@@ -66,8 +102,7 @@ class HostBackend:
         return _objects.decode(data)
 
     def _staged(self, kind: str, call: Call) -> Steps[Any]:
-        reduction = None if call.reduction is None else reduction_of(call.lead.element, call.reduction)
-        dtype = BYTE if reduction is None else reduction.dtype
+        reduction, dtype = _arithmetic(call)
         source = target = None
         staged = False
         if call.source is not None:
@@ -133,3 +168,11 @@ class HostBackend:
         results = [like.new((count, *like.data.shape[1:])) for count in counts]
         yield from body([result.data.ravel().view(BYTE) for result in results])
         return [result.original for result in results]
+
+
+def _arithmetic(call: Call) -> tuple[Reduction | None, np.dtype[Any]]:
+    """Its reduction, and what its arrays are viewed as."""
+    if call.reduction is None:
+        return None, BYTE
+    reduction = reduction_of(call.lead.element, call.reduction)
+    return reduction, reduction.dtype

@@ -15,7 +15,7 @@ from pgcomm._host.algorithms import spans, split
 from pgcomm._host.reductions import Reduction
 from pgcomm._host.staging import copy
 from pgcomm._host.topology import Team, Topology, Tree
-from pgcomm._host.transfer import NOTHING, combine, receive, send
+from pgcomm._host.transfer import NOTHING, receive, send
 from pgcomm._links.link import BYTE, CHUNK
 from pgcomm._links.wire import Wire
 from pgcomm._steps import Steps
@@ -34,7 +34,7 @@ class Collectives:
         self._small = min(max(SMALL, SMALL_PER_RANK * wire.size), 2**20)
         self._few = FEW if topology.one_machine else FEW_APART
         # Within a machine a block should stay in the cache. Over a network it should cover the latency.
-        self._block = CHUNK if topology.one_machine else 8 * CHUNK
+        self._block = 4 * CHUNK if topology.one_machine else 8 * CHUNK
         self._binomial_tree = functools.lru_cache(8)(topology.everyone.binomial_tree)
 
     def all_reduce(self, source: HostArray, target: HostArray, reduction: Reduction) -> Steps[None]:
@@ -48,9 +48,6 @@ class Collectives:
                 )
             return self._ring_all_reduce([topology.everyone], source, target, reduction)
         if reduction.exact and not topology.mixed and not reduction.averages:
-            if wire.size == 2:  # the same as below, with one generator fewer on the hottest path
-                peer = 1 - wire.rank
-                return combine(wire, peer, source, peer, source, target, reduction.fold, bool(peer))
             return algorithms.doubling_all_reduce(wire, topology.everyone, source, target, reduction.fold)
         return self._small_all_reduce(source, target, reduction)
 

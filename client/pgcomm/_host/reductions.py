@@ -32,15 +32,18 @@ class Reduction:
     exact: bool
     # Whether it is done in float32, because a sum in 16 bits could overflow where the average does not.
     widens: bool
+    cheap: bool  # a fold takes no longer than a copy
 
 
 @functools.lru_cache(256)
 def reduction_of(element: Element, name: str) -> Reduction:
     dtype, fold = element.storage, _UFUNCS[name]
     adds = name in ("sum", "avg")
-    if element.kind == "f" and dtype.itemsize == 2:
+    if half := element.kind == "f" and dtype.itemsize == 2:
         fold = functools.partial(fold_wide, fold)
     elif element.kind == "c" and adds:
         dtype = np.finfo(dtype).dtype
     exact = adds or element.kind in "biu" or (name == "prod" and element.kind == "f")
-    return Reduction(dtype, fold, name == "avg", exact, name == "avg" and element.storage.itemsize == 2)
+    return Reduction(
+        dtype, fold, name == "avg", exact, name == "avg" and half, not half and dtype.itemsize <= 8
+    )

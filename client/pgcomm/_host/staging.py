@@ -28,14 +28,18 @@ def copy(source: HostArray, target: HostArray) -> Steps[None]:
         yield
 
 
+def flat(data: HostArray, dtype: np.dtype[Any]) -> HostArray:
+    """A contiguous array as one dimension of `dtype`."""
+    if data.ndim != 1:
+        data = data.ravel()
+    return data if data.dtype is dtype else data.view(dtype)
+
+
 def flat_view(array: Array, dtype: np.dtype[Any]) -> HostArray | None:
     """The array's own memory as one dimension of `dtype`, if its elements lie in row-major order."""
     data: HostArray = array.data
-    if not data.flags.c_contiguous:
-        return None
-    if data.dtype is dtype:
-        return data if data.ndim == 1 else data.ravel()
-    return data.ravel().view(dtype) if data.dtype.isnative or array.element.kind == "V" else None
+    in_order = data.flags.c_contiguous and (data.dtype.isnative or array.element.kind == "V")
+    return flat(data, dtype) if in_order else None
 
 
 def blank(array: Array, dtype: np.dtype[Any]) -> HostArray:
@@ -44,25 +48,25 @@ def blank(array: Array, dtype: np.dtype[Any]) -> HostArray:
 
 
 def pack(array: Array, dtype: np.dtype[Any]) -> Steps[HostArray]:
-    flat = flat_view(array, dtype)
-    if flat is None:
-        flat = blank(array, dtype)
-        yield from copy(array.data, _shaped(flat, array))
-    return flat
+    packed = flat_view(array, dtype)
+    if packed is None:
+        packed = blank(array, dtype)
+        yield from copy(array.data, _shaped(packed, array))
+    return packed
 
 
 def pack_now(array: Array) -> HostArray:
     """The bytes of an array that is small enough to copy in one go."""
-    flat = blank(array, BYTE)
-    _shaped(flat, array)[...] = array.data
-    return flat
+    packed = blank(array, BYTE)
+    _shaped(packed, array)[...] = array.data
+    return packed
 
 
-def unpack(flat: HostArray, array: Array) -> Steps[None]:
-    yield from copy(_shaped(flat, array), array.data)
+def unpack(packed: HostArray, array: Array) -> Steps[None]:
+    yield from copy(_shaped(packed, array), array.data)
 
 
-def _shaped(flat: HostArray, array: Array) -> HostArray:
+def _shaped(packed: HostArray, array: Array) -> HostArray:
     dtype = array.data.dtype
     native = dtype if dtype.isnative or array.element.kind == "V" else dtype.newbyteorder("=")
-    return np.ndarray(array.data.shape, native, flat)
+    return np.ndarray(array.data.shape, native, packed)

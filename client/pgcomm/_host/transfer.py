@@ -24,6 +24,7 @@ def move(wire: Wire, to: int | None, data: HostArray, origin: int | None, out: H
     if data.dtype is not BYTE or out.dtype is not BYTE:
         data, out = data.view(BYTE), out.view(BYTE)
     large = data.size + out.size > _WORTH_A_PAUSE
+    patient = True
     while True:
         state: object = stuck
         if outgoing is not None and (sent := outgoing.pour(stamp, data)) is not None:
@@ -31,12 +32,14 @@ def move(wire: Wire, to: int | None, data: HostArray, origin: int | None, out: H
                 outgoing = None
             else:
                 data, state = data[sent:], None
-        if incoming is not None and (received := incoming.fill(stamp, out)) is not None:
-            state = None
+        if incoming is not None:
+            received = incoming.fill(stamp, out)
+            if received is None and patient and state is stuck and (patient := incoming.linger()):
+                received = incoming.fill(stamp, out)
             if received == out.size:
-                incoming = None
-            else:
-                out = out[received:]
+                incoming = state = None
+            elif received is not None:
+                out, state = out[received:], None
         if outgoing is None and incoming is None:
             if large:
                 yield
@@ -71,6 +74,7 @@ def combine(
     step = CHUNK // dtype.itemsize
     to_send, to_receive = data.size, out.size
     sent = received = 0
+    patient = True
     while True:
         state: object = stuck
         if outgoing is not None and outgoing.put(
@@ -83,6 +87,8 @@ def combine(
                 state = None
         if incoming is not None:
             theirs = incoming.take(stamp, dtype)
+            if theirs is None and patient and state is stuck and (patient := incoming.linger()):
+                theirs = incoming.take(stamp, dtype)
             if theirs is not None and (outgoing is None or received < sent):  # never over unsent data
                 mine, piece = ours, out
                 if to_receive > step:
@@ -101,6 +107,24 @@ def combine(
                 yield
             return
         yield state
+
+
+def swap(wire: Wire, peer: int, ours: HostArray, out: HostArray, fold: Fold, ours_first: bool) -> Steps[None]:
+    """`combine` of `ours` with one peer both ways, in a third of the instructions, for up to one chunk."""
+    link, stamp = wire.links.get(peer) or (yield from wire.opened(peer)), wire.stamp
+    stuck = (link,)
+    while not link.put(stamp, ours):
+        link.take(stamp, ours.dtype)  # the peer may be waiting for room too
+        yield stuck
+    if (theirs := link.take(stamp, ours.dtype)) is None:
+        link.linger()
+        while (theirs := link.take(stamp, ours.dtype)) is None:
+            yield stuck
+    if ours_first:
+        fold(ours, theirs, out)
+    else:
+        fold(theirs, ours, out)
+    link.release()
 
 
 def contribute(wire: Wire, to: int, data: HostArray, fold: Fold) -> Steps[None]:

@@ -11,6 +11,7 @@ import numpy as np
 from pgcomm._arrays import HostArray
 
 CHUNK = 256 * 1024  # the largest message; a few of them fit in a core's own cache
+STRIDE = 16 * CHUNK  # the most that one call copies, so that it takes under a millisecond
 BYTE = np.dtype(np.uint8)
 
 
@@ -38,10 +39,14 @@ class Link(ABC):
     @abstractmethod
     def release(self) -> None: ...
 
+    def linger(self) -> bool:
+        """Wait a few microseconds for a message, if that takes no system call. True if one is there."""
+        return False
+
     # For bytes that need no arithmetic on arrival. A link may move more than CHUNK of those at a time.
 
     def pour(self, stamp: int, data: HostArray) -> int | None:
-        """Send the first bytes of `data`, and return how many."""
+        """Send the first bytes of `data`, and return how many. It may wait for the peer's `fill`."""
         piece = data if data.size <= CHUNK else data[:CHUNK]
         return piece.size if self.put(stamp, piece) else None
 
@@ -53,6 +58,14 @@ class Link(ABC):
         out[: data.size] = data
         self.release()
         return data.size
+
+    def borrow(self, address: int, out: HostArray) -> int:
+        """Read the first bytes of `out` straight from the peer's memory. Returns how many; 0 if it cannot."""
+        return 0
+
+    def lent(self) -> int:
+        """How many bytes the peer has borrowed so far."""
+        return 0
 
     # On the background thread
 

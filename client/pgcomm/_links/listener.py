@@ -11,6 +11,7 @@ from collections.abc import Awaitable, Callable
 from pgcomm import _fork, _sockets
 from pgcomm._background import Background
 from pgcomm._links import shm
+from pgcomm._settings import advertised_address
 from pgproto import messages as m
 from pgproto.address import is_loopback
 
@@ -53,7 +54,7 @@ class Listener:
         self._tasks: set[asyncio.Task[None]] = set()
         self._sockets: list[socket.socket] = []
         identity = os.urandom(ID_SIZE)
-        advertised = os.environ.get("PGCOMM_ADVERTISE", "").strip().strip("[]")
+        advertised = advertised_address()
         machine = _machine() if transport_setting() == "auto" else None
         try:
             # Beside a daemon that other hosts use, loopback only means: on the daemon's host.

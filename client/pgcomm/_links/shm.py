@@ -1,4 +1,7 @@
-"""A link through shared memory: a few slots in each direction, and a Unix socket as the doorbell."""
+"""A link through shared memory: a few slots in each direction, and a Unix socket as the doorbell.
+
+A large array is lent instead: its message holds its address, and the receiver reads it from there.
+"""
 
 import asyncio
 import contextlib
@@ -13,20 +16,30 @@ from typing import Any
 
 import numpy as np
 
-from pgcomm._arrays import HostArray
-from pgcomm._links.link import CHUNK, Link
+from pgcomm import _memfd
+from pgcomm._arrays import HostArray, address_of
+from pgcomm._links.link import BYTE, CHUNK, STRIDE, Link
+from pgcomm._links.loans import Borrower, Seal
 from pgcomm._steps import Disagreement, LinkFailure
 
 SLOTS = 4
+_LOOKS = range(150)  # in `linger`
+_WORTH_A_LOAN = 2 * CHUNK  # less goes through the slots, where the sender need not wait for the receiver
 
 # Each side writes one half of the header, in 64-bit words, with a cache line for each purpose.
 _LINE = 16
 _RELEASED = 0  # how many of the other side's messages it is done with
+_BORROWED = 1  # how many bytes it has read from the other side's memory
+_FILLED = 2  # how many of those were poured
 _NAPS = _LINE  # how often it has gone to sleep
-_HEADS = tuple((2 + slot) * _LINE for slot in range(SLOTS))  # the message's number (from 1), stamp and size
+_FORBIDDEN = _LINE + 1  # whether such a read has failed, so that it is not worth lending again
+_SEAL_AT, _SEAL = _LINE + 2, _LINE + 3
+# The message's number (from 1), stamp and size, and its address if it is lent and not in its slot.
+_HEADS = tuple((2 + slot) * _LINE for slot in range(SLOTS))
 _HALF = _HEADS[-1] + _LINE
-# On AMD's Zen 3, memcpy is 13 times slower if its target lies 1 to 31 bytes after its source, modulo a page.
+# On AMD's Zen 3, a copy is 13 times slower if its target lies 1 to 31 bytes after its source, modulo a page.
 # Large arrays begin 0, 16 or 64 bytes into a page, so the slots begin nowhere near there.
+_SLOW_DISTANCES = range(1, 32)
 _HEADER = 4096 + 21 * 64
 _SIZE = _HEADER + 2 * SLOTS * CHUNK
 
@@ -43,12 +56,12 @@ def _find_fence() -> Callable[[], object] | None:
 # next tick makes up for. Other processors need a real fence between a slot's data and its head.
 _ORDERED = platform.machine() in ("x86_64", "AMD64")
 _fence = None if _ORDERED else _find_fence()
-AVAILABLE = hasattr(os, "memfd_create") and (_ORDERED or _fence is not None)
+AVAILABLE = _memfd.AVAILABLE and (_ORDERED or _fence is not None)
 
 
 def new_segment() -> int:
     """Memory with no name, so that it cannot outlive its two processes."""
-    descriptor = os.memfd_create("pgcomm")
+    descriptor = _memfd.create("pgcomm")
     os.ftruncate(descriptor, _SIZE)
     return descriptor
 
@@ -68,7 +81,7 @@ class _Slots(dict[np.dtype[Any], list[HostArray]]):
 
 
 class ShmLink(Link):
-    def __init__(self, peer: int, doorbell: socket.socket, segment: int, side: int) -> None:
+    def __init__(self, peer: int, doorbell: socket.socket, segment: int, side: int, seal: Seal) -> None:
         memory = mmap.mmap(segment, _SIZE)
         words = memoryview(memory)[:_HEADER].cast("Q")
         self.peer = peer
@@ -81,23 +94,26 @@ class ShmLink(Link):
         self._room = SLOTS  # how many messages we may have sent before we must look again
         self._rung_for = 0
         self._hung_up = False
+        self._borrower = Borrower(doorbell)
+        self._ours[_SEAL_AT], self._ours[_SEAL] = seal.address, seal.word
+        self._on_loan = self._declined = 0  # bytes of what is being poured: lent and unread, or to be copied
+        self._loan = 0  # the number of that message
+        self._poured = 0  # the peer's _FILLED, as far as `pour` has reported it
+        self._filled = 0  # of the loan that is the next message
 
-    def put(self, stamp: int, data: HostArray) -> bool:
+    def put(self, stamp: int, data: HostArray, address: int = 0) -> bool:
         sent = self._sent
         if sent >= self._room:
-            hung_up = self._hung_up
-            self._room = self._theirs[_RELEASED] + SLOTS
+            self._room = self._released(sent - SLOTS + 1) + SLOTS
             if sent >= self._room:
-                if hung_up:
-                    raise self._closed()
                 return False
-            if _fence:
-                _fence()
         slot = sent % SLOTS
-        self._outgoing[data.dtype][slot][: data.size] = data
+        if not address and (count := data.size):
+            self._outgoing[data.dtype][slot][:count] = data
         ours, head = self._ours, _HEADS[slot]
         ours[head + 1] = stamp
         ours[head + 2] = data.nbytes
+        ours[head + 3] = address
         if _fence:
             _fence()
         ours[head] = self._sent = sent + 1
@@ -117,10 +133,9 @@ class ShmLink(Link):
         return self._theirs[head + 1]
 
     def take(self, stamp: int, dtype: np.dtype[Any]) -> HostArray | None:
-        found = self.peek()
-        if found is None:
-            return None
-        if found != stamp:
+        if (found := self.peek()) != stamp:
+            if found is None:
+                return None
             raise Disagreement
         slot = self._received % SLOTS
         return self._incoming[dtype][slot][: self._theirs[_HEADS[slot] + 2] // dtype.itemsize]
@@ -131,6 +146,70 @@ class ShmLink(Link):
         self._ours[_RELEASED] = self._received = self._received + 1
         if self._theirs[_NAPS] != self._rung_for:
             self._ring()
+
+    def pour(self, stamp: int, data: HostArray) -> int | None:
+        if self._on_loan:
+            returned = self._released(self._loan) >= self._loan  # first, so that the count is then final
+            count = self._theirs[_FILLED] - self._poured
+            if count == self._on_loan and not returned:
+                return None
+            self._poured += count
+            self._on_loan -= count
+            if returned:
+                self._declined, self._on_loan = self._on_loan, 0
+            if count or not returned:
+                return count or None
+        elif data.size >= _WORTH_A_LOAN and not self._declined and _ORDERED and not self._theirs[_FORBIDDEN]:
+            if self.put(stamp, data, address_of(data)):
+                self._loan, self._on_loan = self._sent, data.size
+            return None
+        piece = data if data.size <= CHUNK else data[:CHUNK]
+        if not self.put(stamp, piece):
+            return None
+        if self._declined:
+            self._declined -= piece.size
+        return piece.size
+
+    def fill(self, stamp: int, out: HostArray) -> int | None:
+        if (found := self.peek()) != stamp:
+            if found is None:
+                return None
+            raise Disagreement
+        slot = self._received % SLOTS
+        size, address = self._theirs[_HEADS[slot] + 2], self._theirs[_HEADS[slot] + 3]
+        if not address:
+            if size:
+                out[:size] = self._incoming[BYTE][slot][:size]
+            self.release()
+            return size
+        count = self.borrow(address + self._filled, out[: size - self._filled])
+        self._filled += count
+        self._ours[_FILLED] += count
+        if not count or self._filled == size:  # what is left unread will come through the slots
+            self._filled = 0
+            self.release()
+        return count or None
+
+    def borrow(self, address: int, out: HostArray) -> int:
+        ours, theirs, target, size = self._ours, self._theirs, address_of(out), min(out.size, STRIDE)
+        if ours[_FORBIDDEN] or not _ORDERED or (target - address) % 4096 in _SLOW_DISTANCES:
+            return 0
+        if not self._borrower.read(address, target, size, theirs[_SEAL_AT], theirs[_SEAL]):
+            ours[_FORBIDDEN] = 1
+            return 0
+        ours[_BORROWED] += size
+        return size
+
+    def lent(self) -> int:
+        return self._theirs[_BORROWED]
+
+    def linger(self) -> bool:
+        theirs, received = self._theirs, self._received
+        head = _HEADS[received % SLOTS]
+        for _ in _LOOKS:  # noqa: SIM110
+            if theirs[head] > received:
+                return True
+        return False
 
     def watch(self, loop: asyncio.AbstractEventLoop, wake: Callable[[], object]) -> None:
         if not self._hung_up:
@@ -143,6 +222,16 @@ class ShmLink(Link):
     def close(self) -> None:
         self._doorbell.close()
         del self._ours, self._theirs, self._outgoing, self._incoming  # the last view unmaps the memory
+
+    def _released(self, needed: int) -> int:
+        """How many of our messages the peer is done with. It fails if that can never reach `needed`."""
+        hung_up = self._hung_up  # first: what was released before the hang-up must be seen
+        released = self._theirs[_RELEASED]
+        if released < needed and hung_up:
+            raise self._closed()
+        if _fence:
+            _fence()
+        return released
 
     def _ring(self) -> None:
         """Once for each nap. A peer that is awake costs no system call."""

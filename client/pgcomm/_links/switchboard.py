@@ -15,6 +15,7 @@ from pgcomm._errors import Error
 from pgcomm._links import shm
 from pgcomm._links.link import Link, OwnLink
 from pgcomm._links.listener import NONCE_SIZE, Listener, Stranger, read, readable
+from pgcomm._links.loans import Seal
 from pgcomm._links.tcp import TcpLink
 from pgcomm._log import log
 from pgcomm._steps import LinkFailure
@@ -51,12 +52,14 @@ class Switchboard:
         formed: m.Formed,
         look_up: Callable[[int], Awaitable[m.Endpoint]],
         wake: Callable[[], None],
+        seal: Seal,
     ) -> None:
         self._background = background
         self._listener = listener
         self._formed = formed
         self._look_up = look_up
         self._wake = wake
+        self._seal = seal
         self._links: dict[Key, Link] = {}
         self._wanted: dict[Key, LinkFailure | None] = {}
         self._dials: dict[Key, asyncio.Task[None]] = {}
@@ -118,7 +121,7 @@ class Switchboard:
             sock.send(_CROSSED + proof, socket.MSG_NOSIGNAL)
             return False
         try:
-            self._links[key] = _accept(knock.rank, sock, _ACCEPTED + proof)
+            self._links[key] = _accept(knock.rank, sock, _ACCEPTED + proof, self._seal)
         except OSError as error:
             if error.errno in _NO_DESCRIPTORS:  # the peer will only see a closed connection
                 log.error("rank %d cannot accept a link: %s", self._formed.rank, _RAISE_THE_LIMIT)
@@ -178,7 +181,7 @@ class Switchboard:
                 return TcpLink(peer, sock)
             if not segments:
                 raise OSError(errno.EMFILE, "the memory's descriptor was dropped")
-            return shm.ShmLink(peer, sock, segments[0], side=1)
+            return shm.ShmLink(peer, sock, segments[0], side=1, seal=self._seal)
         finally:
             for segment in segments:
                 os.close(segment)
@@ -194,13 +197,13 @@ class Switchboard:
         )
 
 
-def _accept(peer: int, sock: socket.socket, answer: bytes) -> Link:
+def _accept(peer: int, sock: socket.socket, answer: bytes, seal: Seal) -> Link:
     if sock.family != socket.AF_UNIX:
         sock.send(answer, socket.MSG_NOSIGNAL)
         return TcpLink(peer, sock)
     segment = shm.new_segment()
     try:
-        link = shm.ShmLink(peer, sock, segment, side=0)
+        link = shm.ShmLink(peer, sock, segment, side=0, seal=seal)
         socket.send_fds(sock, [answer], [segment], socket.MSG_NOSIGNAL)
     finally:
         os.close(segment)

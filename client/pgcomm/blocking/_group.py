@@ -1,5 +1,5 @@
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from pgcomm import _channel, _group
 from pgcomm._mesh import Mesh, mesh_over
@@ -69,6 +69,11 @@ class Group(Channel, Closing[_group.Group]):
         return self._store
 
     @property
+    def ranks(self) -> Sequence[int]:
+        """Each member's rank in the joined group, which is how errors name it."""
+        return self._inner.ranks
+
+    @property
     def newcomers(self) -> list[int]:
         """The ranks whose processes were not in the previous generation."""
         return self._inner.newcomers
@@ -105,6 +110,10 @@ class Group(Channel, Closing[_group.Group]):
     def mesh(self, /, **sizes: int) -> Mesh["Group"]:
         """Arrange the ranks along named dimensions, the last fastest. One size may be -1. Nothing is sent."""
         return mesh_over(self, sizes)
+
+    def abort(self, reason: str) -> None:
+        """End the generation on all ranks; see `pgcomm.Group.abort`."""
+        self._inner.abort(reason)
 
     def regroup(self, *, timeout: float | None = None) -> "Group":
         """The next generation; see `pgcomm.Group.regroup`."""

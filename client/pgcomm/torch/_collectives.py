@@ -186,8 +186,8 @@ class Collectives:
         """Only the receiver can see this, so it has to end the generation itself."""
         group = self._group
         text = f"rank {sender} sent {sent} elements, where rank {group.rank} expected {expected}"
-        group._engine.fail(group._generation.gave_up(None, f"found that {text}"))
-        ends = {group._lane.wire.ranks[end] for end in (sender, group.rank)}
+        group.abort(text)
+        ends = {group.ranks[end] for end in (sender, group.rank)}
         return MismatchError(text, list(ends), field="size")
 
 
