@@ -175,6 +175,15 @@ def all_to_all_v(place: Place, xs: Any, out: Any, op: Any, root: Any) -> Call:
     return call
 
 
+def broadcast_many(place: Place, xs: Any, root: int) -> list[Array]:
+    if not isinstance(xs, (list, tuple)):
+        raise TypeError(f"xs must be a list of arrays, not {type(xs).__name__}")
+    arrays = [readable(x) for x in xs] if root == place.rank else [writable(x, "an array of xs") for x in xs]
+    if any(array.device != "cpu" for array in arrays):
+        raise TypeError("broadcast_many takes host arrays only: use broadcast, or pgcomm.broadcast_state")
+    return arrays
+
+
 def outgoing(place: Place, x: Any, dst: Any) -> tuple[Array, int]:
     return readable(x), rank_in(place, dst, "dst")
 

@@ -39,8 +39,8 @@ def element_of(dtype: np.dtype[Any]) -> Element:
 
 
 @functools.lru_cache(256)
-def element_named(name: str, itemsize: int) -> Element:
-    """For a library with dtypes of its own, such as torch."""
+def _element_of_torch(dtype: Any) -> Element:
+    name, itemsize = str(dtype).removeprefix("torch."), dtype.itemsize
     if name == BFLOAT16.name:
         return BFLOAT16
     if name in np.sctypeDict and name in (np.dtype(name).name, "bool") and np.dtype(name).isbuiltin == 1:
@@ -77,14 +77,10 @@ class _Tensor(Array):
         return _from_tensor(sys.modules["torch"].empty(shape, dtype=self.original.dtype, device="cpu"))
 
 
-class _Memory:
-    """Describes memory to NumPy, and keeps its owner alive."""
+class _Memory(ctypes.c_char * sys.maxsize):  # type: ignore[misc]
+    """All addresses as one buffer. An array over some of them keeps it alive, and so their `owner`."""
 
-    __slots__ = ("__array_interface__", "owner")
-
-    def __init__(self, interface: dict[str, Any], owner: object) -> None:
-        self.__array_interface__ = interface
-        self.owner = owner
+    __slots__ = ("owner",)
 
 
 _word_at = ctypes.c_size_t.from_address
@@ -100,26 +96,21 @@ def view_at(
 ) -> HostArray:
     if 0 in shape:
         return np.empty(shape, dtype)
-    interface = {
-        "data": (address, False),
-        "shape": shape,
-        "strides": strides,
-        "typestr": dtype.str,
-        "version": 3,
-    }
-    return np.asarray(_Memory(interface, owner))
+    memory = _Memory.from_address(1)  # to NumPy, 0 would mean no memory
+    memory.owner = owner
+    return np.ndarray(shape, dtype, memory, address - 1, strides)
 
 
 def on_host(value: Any) -> Array | None:
     """`value` as an array in host memory, or None if it is an array somewhere else."""
-    if isinstance(value, np.ndarray | np.generic):
+    if (torch := sys.modules.get("torch")) and isinstance(value, torch.Tensor):
+        return _from_tensor(value) if value.is_cpu else None
+    if isinstance(value, (np.ndarray, np.generic)):
         if isinstance(value, np.ma.MaskedArray):
             raise TypeError("a masked array would lose its mask: pass its .data or .filled()")
         data = np.asarray(value)
         if isinstance(value, np.generic):
             data.flags.writeable = False  # a copy: a result written to it would be lost
-    elif (torch := sys.modules.get("torch")) and isinstance(value, torch.Tensor):
-        return _from_tensor(value) if value.is_cpu else None
     elif hasattr(value, "__cuda_array_interface__"):
         return None
     elif hasattr(value, "__dlpack_device__"):
@@ -140,14 +131,14 @@ def on_host(value: Any) -> Array | None:
 def tensor_layout(tensor: Any) -> tuple[Element, int, Shape | None]:
     """Its element, its address, and its strides in bytes unless it is contiguous. On any device."""
     torch = sys.modules["torch"]
-    if tensor.layout != torch.strided or tensor.is_quantized or tensor.is_nested:
+    if tensor.layout is not torch.strided or tensor.is_quantized or tensor.is_nested:
         raise TypeError("only dense tensors can travel: call to_dense() or dequantize() first")
     if tensor.is_conj() or tensor.is_neg():
         raise ValueError("this tensor is a lazy view: call resolve_conj() and resolve_neg() first")
-    itemsize = tensor.element_size()
-    element = element_named(str(tensor.dtype).removeprefix("torch."), itemsize)
+    element = _element_of_torch(tensor.dtype)
+    itemsize = element.storage.itemsize
     address = tensor.data_ptr()
-    if tensor.numel() and address == tensor.storage_offset() * itemsize:
+    if address == tensor.storage_offset() * itemsize and tensor.numel():
         raise TypeError(f"this {type(tensor).__name__} has no memory of its own: pass the local tensor")
     strides = None if tensor.is_contiguous() else tuple(stride * itemsize for stride in tensor.stride())
     return element, address, strides
@@ -156,7 +147,7 @@ def tensor_layout(tensor: Any) -> tuple[Element, int, Shape | None]:
 def _from_tensor(tensor: Any) -> Array:
     element, address, strides = tensor_layout(tensor)
     # Not tensor.numpy(): that refuses bfloat16, and forbids resizing the storage ever after.
-    data = view_at(address, tuple(tensor.shape), strides, element.storage, tensor.detach())
+    data = view_at(address, tensor.shape, strides, element.storage, tensor.untyped_storage())
     return _Tensor(data, element, tensor)
 
 

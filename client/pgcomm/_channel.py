@@ -72,6 +72,15 @@ class Channel(Dispatcher):
         """Copy the root's `x` into everybody's. Cancelling ends the generation."""
         return self._collective(_arguments.broadcast, x, None, "", root, label, timeout, stream)
 
+    def broadcast_many(
+        self, xs: Sequence[A], root: int = 0, *, label: str | None = None, timeout: float | None = None
+    ) -> Work[list[A]]:
+        """Broadcast each of a list of host arrays, of any shapes and dtypes, as one operation.
+
+        Cancelling ends the generation.
+        """
+        return self._broadcast_many(xs, root, label, timeout)
+
     def all_gather(
         self,
         x: A,

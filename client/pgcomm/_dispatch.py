@@ -19,9 +19,10 @@ from pgcomm._host.conversation import Part
 from pgcomm._host.mailbox import Awaited, Mailbox
 from pgcomm._host.pair import Pair
 from pgcomm._host.topology import Topology
+from pgcomm._links.link import STRIDE
 from pgcomm._log import log
 from pgcomm._settings import integer, seconds, text
-from pgcomm._signature import Signature, Site, call_site, signature_of
+from pgcomm._signature import Signature, Site, call_site, signature_of, signature_of_many
 from pgcomm._steps import Steps
 from pgcomm._work import Work
 from pgproto import messages as m
@@ -122,6 +123,22 @@ class Dispatcher:
         operation = gpu.operation(self._lane, signature, site, patience, stream)
         gpu.collective(operation, call, self._host.collectives)
         return operation
+
+    def _broadcast_many(
+        self, xs: Any, root: int, label: str | None, timeout: float | None
+    ) -> Work[list[Any]]:
+        site = call_site()
+        try:
+            patience, root = self._patience(label, timeout), _arguments.rank_in(self._place, root, "root")
+            arrays = _arguments.broadcast_many(self._place, xs, root)
+        except Exception as error:
+            self._refuse("broadcast_many", error, site)
+            raise
+        kinds = tuple([(array.element, array.data.shape) for array in arrays])
+        signature = signature_of_many("broadcast_many", label, kinds, root)
+        operation = Operation(self._lane, signature, self._host.broadcast_many(arrays, root), site, patience)
+        operation.bulky = sum([array.data.nbytes for array in arrays]) > STRIDE
+        return self._submit(operation)
 
     def _plain(
         self,

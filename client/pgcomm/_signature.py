@@ -6,10 +6,11 @@ import os
 import sys
 from types import CodeType
 
-from pgcomm._arrays import Element
+from pgcomm._arrays import Element, Shape
 
 Site = tuple[CodeType, int]
 
+_LONGEST_LIST = 200
 _libraries: tuple[str, ...] = (os.path.dirname(__file__) + os.sep,)
 
 
@@ -46,6 +47,19 @@ def signature_of(
         "tag": tag,
     }
     return Signature({name: str(value) for name, value in fields.items() if value is not None})
+
+
+@functools.lru_cache(256)
+def signature_of_many(
+    operation: str, label: str | None, kinds: tuple[tuple[Element, Shape], ...], root: int
+) -> Signature:
+    """For a list of host arrays. A long list is shown in part, with a digest of the whole."""
+    listed = ", ".join(f"{element.name} {shape}" for element, shape in kinds)
+    if len(listed) > _LONGEST_LIST:
+        listed = (
+            f"{listed[:_LONGEST_LIST]}... [{hashlib.blake2b(listed.encode(), digest_size=8).hexdigest()}]"
+        )
+    return Signature(signature_of(operation, label, root=root).fields | {"arrays": f"{len(kinds)}: {listed}"})
 
 
 def look_past(directory: str) -> None:

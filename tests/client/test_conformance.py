@@ -20,6 +20,7 @@ def test_numpy(url, spawn, size, transport):
     seeds, largest = range(first, first + (150 if size < 5 else 80)), 2**21 if size < 5 else 2**17
     drawn = group.run(conform, seeds, None, REDUCING * 2 + MOVING, largest)
     assert drawn[0] == {*REDUCING, *MOVING}
+    group.run(conform, seeds[:12], None, ["broadcast_many"], largest)
 
 
 @pytest.mark.parametrize("size", [1, 2, 3])

@@ -56,7 +56,7 @@ def test_a_read_does_not_count_after_a_recall(ends):
     assert receiver.fill(7, out) == STRIDE
     seal.recall()
     assert receiver.fill(7, out[STRIDE:]) is None
-    assert receiver.borrow(data.ctypes.data, out) == 0
+    assert not receiver.borrow([(data.ctypes.data, out.ctypes.data, 8)])
 
 
 async def everything_at_once(g, reads):
@@ -78,11 +78,14 @@ async def everything_at_once(g, reads):
         )
         for target in (*targets, (await g.all_gather(own))[peer]):
             assert (target == at(0, peer)[: target.size]).all()
+        many = [at(0, 2 * g.rank), at(0, 2 * g.rank + 1)]
+        await g.broadcast_many([many[0], *np.array_split(many[1], 2500)])
+        assert (many[0] == at(0, 0)).all() and (many[1] == at(0, 1)).all()
         assert (await g.broadcast(own, root=1) == at(0, 1)).all()
     return outcomes
 
 
-@pytest.mark.parametrize("reads", [0, 1, 4, 1000])
+@pytest.mark.parametrize("reads", [0, 1, 4, 13, 1000])
 def test_what_cannot_be_borrowed_is_copied(ranks, reads):
     for outcomes in ranks(2).run(everything_at_once, reads):
         if reads and not outcomes[0]:
@@ -93,7 +96,9 @@ def test_what_cannot_be_borrowed_is_copied(ranks, reads):
 
 async def reuse_after_cancelling(g, kind):
     def start(x):
-        return g.broadcast(x) if kind == "broadcast" else g.recv(x, 0) if g.rank else g.send(x, 1)
+        if kind == "send":
+            return g.recv(x, 0) if g.rank else g.send(x, 1)
+        return g.broadcast(x) if kind == "broadcast" else g.broadcast_many([x])
 
     x = at(0, 0)
     await start(x)  # opens the link
@@ -119,7 +124,7 @@ async def reuse_after_cancelling(g, kind):
     hear()
 
 
-@pytest.mark.parametrize("kind", ["broadcast", "send"])
+@pytest.mark.parametrize("kind", ["broadcast", "broadcast_many", "send"])
 def test_memory_that_its_owner_has_reused_is_no_success(ranks, kind):
     sender, receiver = group = ranks(2)
     group.start(reuse_after_cancelling, kind)

@@ -16,6 +16,10 @@ def ones(shape=4, dtype="f"):
     return np.ones(shape, dtype)
 
 
+def many(last):
+    return [*ones((50, 4096)), ones(last)]
+
+
 # The field, what most ranks call, and what the odd one calls.
 CASES = {
     "operation": ("operation", lambda g: g.all_reduce(ones()), lambda g: g.all_gather(ones())),
@@ -30,6 +34,7 @@ CASES = {
     "ragged": ("shape", lambda g: g.all_gather_v(ones((1, 2))), lambda g: g.all_gather_v(ones((1, 3)))),
     "dtype": ("dtype", lambda g: g.all_reduce(ones(4, "e")), lambda g: g.all_reduce(ones(4, BFLOAT16))),
     "root": ("root", lambda g: g.broadcast(ones(), 0), lambda g: g.broadcast(ones(), 1)),
+    "many": ("arrays", lambda g: g.broadcast_many(many(2)), lambda g: g.broadcast_many(many(3))),
     "gather root": ("root", lambda g: g.gather(ones(), 0), lambda g: g.gather(ones(), 2)),
     "reduction": ("reduction", lambda g: g.reduce(ones(), op="sum"), lambda g: g.reduce(ones(), op="max")),
     "label": ("label", lambda g: g.all_reduce(ones(), label="a"), lambda g: g.all_reduce(ones())),

@@ -174,6 +174,18 @@ class Case:
         assert await g.broadcast(x, self.root) is x
         self.check(x, inputs[self.root])
 
+    async def broadcast_many(self, g):
+        shapes = [
+            self.shape,
+            *((self.shared.choice([0, 1, 9, 3000]),) for _ in range(self.shared.choice([0, 3, 70]))),
+        ]
+        self.shared.shuffle(shapes)
+        inputs = [self.inputs(shape) for shape in shapes]
+        xs = [self.put(each[g.rank]) for each in inputs]
+        for x, result, each in zip(xs, await g.broadcast_many(xs, self.root), inputs, strict=True):
+            assert result is x
+            self.check(x, each[self.root])
+
     async def all_gather(self, g):
         inputs = self.inputs(self.shape)
         expected = np.stack(inputs)

@@ -16,7 +16,9 @@ from pgcomm._built.layout import Index, Order
 from pgcomm._built.script import Script, pause
 from pgcomm._settings import text
 
+_BYTE = np.dtype(np.uint8)
 COPY_AT_ONCE = 256 * 1024  # on the host, between turns of the caller's loop
+UPLOAD_AT_ONCE = 8 * 2**20
 
 
 class View(NamedTuple):
@@ -46,9 +48,10 @@ class View(NamedTuple):
 
     def as_bytes(self) -> "View | None":
         """The same memory as flat bytes, if its elements lie there in order, as they travel."""
-        if not self.data.flags.c_contiguous or self.data.dtype != self._travelling_dtype():
+        data = self.data
+        if not data.flags.c_contiguous or not (data.dtype.isnative or self.owner.element.kind == "V"):
             return None
-        return View(self.data.reshape(-1).view(np.uint8), self.owner)
+        return View(data.ravel().view(_BYTE), self.owner)
 
     def slot(self, offset: int, like: "View") -> "View":
         """These bytes, from `offset`, with the shape and dtype of `like`."""
@@ -80,7 +83,8 @@ def copy_in_turns(copies: Iterable[tuple[View, View]]) -> Script[None]:
     """Copy each `(target, source)`, without keeping the caller's loop from its other work."""
     due = 0
     for target, source in copies:
-        at_once = COPY_AT_ONCE if target.owner.device == "cpu" else sys.maxsize
+        uploads = source.owner.device == "cpu"
+        at_once = COPY_AT_ONCE if target.owner.device == "cpu" else UPLOAD_AT_ONCE if uploads else sys.maxsize
         for index, nbytes in layout.pieces(target.data.shape, target.data.itemsize, at_once):
             copy(target.part(index), source.part(index))
             due += max(nbytes, COPY_AT_ONCE // 64)  # even the smallest copy takes some time
@@ -169,8 +173,8 @@ def inspect_all(arrays: Any, argument: str, writable: bool = False) -> dict[str,
     if not isinstance(arrays, Iterable):
         raise TypeError(f"{argument} must map names to arrays, not be {type(arrays).__name__}")
     inspected: dict[str, Array] = {}
-    for item in arrays.items() if isinstance(arrays, Mapping) else arrays:
-        name, value = pair(item, argument)
+    pairs = arrays.items() if isinstance(arrays, Mapping) else (pair(item, argument) for item in arrays)
+    for name, value in pairs:
         array = inspect(name, value, writable)
         if inspected.setdefault(name, array) is not array:
             raise ValueError(f"{argument} has the name {name!r} twice")

@@ -35,7 +35,7 @@ T = TypeVar("T")
 # ranks than cores, the time goes to the peers that it waits for.
 SPIN = 250
 EAGER_POLLS = 1  # of those, the ones before it begins to give its core away
-STEPS_AT_CALL = 4
+AT_CALL = TURN / 8  # no step is begun later than this into a call
 TICK = 0.001  # how soon the background thread notices work that nobody drives
 ALERT = 0.02  # how long it ticks that fast after the last call
 SLOWEST_TICK = 0.2
@@ -98,6 +98,8 @@ class Engine:
             self._called_at = operation.started
             if self._inbox or not self._exclusively(self._admit, operation):
                 self._post(self._admit, operation)
+            elif operation.bulky:
+                self.wake()
             elif self._running:
                 self._be_alert()
         except BaseException as error:  # Ctrl-C: the caller will never get this operation
@@ -119,10 +121,10 @@ class Engine:
             seq = lane.next_seq
             lane.wire.stamp = signature.digest + seq
             self._driven_at = started = monotonic()
-            rest, run, left = steps, self._context.run, STEPS_AT_CALL
+            rest, run = steps, self._context.run
             try:
-                while (state := run(next, steps, ENDED)) is None and left:
-                    left -= 1
+                while (state := run(next, steps, ENDED)) is None and monotonic() < started + AT_CALL:
+                    pass
             except Exception as error:
                 rest, state = raising(error), None
             if state is ENDED:
@@ -146,7 +148,8 @@ class Engine:
 
     def drive(self, operation: AnyOperation, until: float) -> bool:
         """True if only the time ran out. The caller then drives again soon, or calls `wake`."""
-        if self._exclusively(self._drive, (operation, until, SPIN)) and self._out_of_time and self._alert:
+        drove = not operation.bulky and self._exclusively(self._drive, (operation, until, SPIN))
+        if drove and self._out_of_time and self._alert:
             return True
         if not operation._done or self._inbox or (self._running and not self._alert):
             self.wake()
@@ -242,11 +245,11 @@ class Engine:
         if self.failure is not None:
             self._end(operation, self.failure)
             return
-        if not self._enqueue(operation):
+        if not self._enqueue(operation) or operation.bulky:
             return
-        steps = STEPS_AT_CALL
-        while self._step(operation) and not operation._done and operation.stuck is None and steps:
-            steps -= 1
+        while self._step(operation) and not operation._done and operation.stuck is None:
+            if monotonic() > operation.started + AT_CALL:
+                break
         if not operation._done:
             self._driven_at = operation.started  # an await may follow at once: leave it to that
 

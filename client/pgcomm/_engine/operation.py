@@ -54,6 +54,7 @@ class Operation(Work[T]):
 
     __slots__ = (
         "begun",
+        "bulky",
         "cancelled",
         "deadline",
         "lane",
@@ -90,6 +91,7 @@ class Operation(Work[T]):
         self.peers: Iterable[int] | None = None  # as ranks of the joined group
         self.stuck: Any = None
         self.begun = self.shielded = self.cancelled = False
+        self.bulky = False  # so long that a hop between threads is nothing to it: no caller drives it
         # Asked, under the engine's lock, when it is cancelled. True means that the generation is unharmed.
         self.withdraw: Callable[[], bool] | None = None
 

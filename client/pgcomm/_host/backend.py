@@ -84,6 +84,24 @@ class HostBackend:
 
         return in_place if source == target == 0 else again
 
+    def broadcast_many(self, arrays: list[Array], root: int) -> Steps[list[Any]]:
+        receiving = self.collectives.wire.rank != root
+        flats, staged = [], []
+        for array in arrays:
+            flat = staging.flat_view(array, BYTE)
+            if flat is None and receiving:
+                flat = staging.blank(array, BYTE)
+                staged.append((flat, array))
+            elif flat is None:
+                flat = yield from staging.pack(array, BYTE)
+                yield
+            flats.append(flat)
+        yield from self.collectives.broadcast_many(flats, root)
+        for flat, array in staged:
+            yield from staging.unpack(flat, array)
+            yield
+        return [array.original for array in arrays]
+
     def all_gather_object(self, encoded: bytes) -> Steps[list[Any]]:
         counts = yield from self.collectives.all_gather_counts(len(encoded))
         targets = [np.empty(count, BYTE) for count in counts]

@@ -10,7 +10,7 @@ from typing import cast
 import numpy as np
 
 from pgcomm._arrays import HostArray
-from pgcomm._host import algorithms
+from pgcomm._host import algorithms, many
 from pgcomm._host.algorithms import spans, split
 from pgcomm._host.reductions import Reduction
 from pgcomm._host.staging import copy
@@ -121,6 +121,18 @@ class Collectives:
     def broadcast(self, data: HostArray, root: int) -> Steps[None]:
         yield from algorithms.report_up(self.wire, self._binomial_tree(root))
         yield from algorithms.tree_broadcast(self.wire, self._tree(root, data.nbytes), data)
+
+    def broadcast_many(self, arrays: list[HostArray], root: int) -> Steps[None]:
+        wire, nbytes = self.wire, sum(map(len, arrays))
+        if self.topology.one_machine and wire.size <= FEW and nbytes > CHUNK:
+            is_root = wire.rank == root
+            if (
+                yield from many.lend_to_all(wire, arrays) if is_root else many.borrow_from(wire, root, arrays)
+            ):
+                return
+        else:
+            yield from algorithms.report_up(wire, self._binomial_tree(root))
+        yield from many.pass_down(wire, self._tree(root, nbytes), arrays)
 
     def all_gather(self, source: HostArray, rows: HostArray) -> Steps[None]:
         if self.wire.size > 3 and rows.nbytes <= self._small:

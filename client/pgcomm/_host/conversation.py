@@ -16,7 +16,7 @@ import numpy as np
 
 from pgcomm._arrays import Array, HostArray, address_of
 from pgcomm._host import staging
-from pgcomm._links.link import BYTE, Link
+from pgcomm._links.link import BYTE, STRIDE, Link
 from pgcomm._links.wire import Wire
 from pgcomm._signature import Signature, Site, describe_site
 from pgcomm._steps import Disagreement, Nap
@@ -222,10 +222,13 @@ class Conversation:
     def _borrow(self, link: Link) -> None:
         part, number, address = self._borrowing[0]
         assert part.flat is not None
-        count = address and link.borrow(address + part.moved, part.flat[part.moved :])
-        part.moved += count
+        count = min(part.flat.size - part.moved, STRIDE)
+        if read := address and link.borrow(
+            [(address + part.moved, address_of(part.flat) + part.moved, count)]
+        ):
+            part.moved += count
         whole = part.moved == part.flat.size
-        if whole or not count:
+        if whole or not read:
             self._borrowing.popleft()
             acceptance = np.frombuffer(_ACCEPTANCE.pack(number, part.moved), BYTE)
             self._letters.append((_ACCEPT, acceptance, part if whole else None))

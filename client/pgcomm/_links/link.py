@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from pgcomm._arrays import HostArray
+from pgcomm._links.loans import Piece
 
 CHUNK = 256 * 1024  # the largest message; a few of them fit in a core's own cache
 STRIDE = 16 * CHUNK  # the most that one call copies, so that it takes under a millisecond
@@ -59,9 +60,9 @@ class Link(ABC):
         self.release()
         return data.size
 
-    def borrow(self, address: int, out: HostArray) -> int:
-        """Read the first bytes of `out` straight from the peer's memory. Returns how many; 0 if it cannot."""
-        return 0
+    def borrow(self, pieces: list[Piece]) -> bool:
+        """Read up to STRIDE bytes straight from the peer's memory. After False they must come another way."""
+        return False
 
     def lent(self) -> int:
         """How many bytes the peer has borrowed so far."""

@@ -8,12 +8,16 @@ import ctypes
 import os
 import socket
 import struct
+from array import array
 
 _read_process = getattr(ctypes.CDLL(None), "process_vm_readv", None)
 
-_RANGES = struct.Struct("8Q")  # four of C's iovec: where the data and the seal go, and where they come from
+MOST_PIECES = 1000  # the kernel takes 1,024 ranges
+
+Piece = tuple[int, int, int]  # an address in the lender, one in the borrower, and a size
+
 _WORD = 8
-_TWO, _NO_FLAGS = ctypes.c_ulong(2), ctypes.c_ulong(0)
+_ZERO = ctypes.c_ulong(0)
 
 
 class Seal:
@@ -33,15 +37,18 @@ class Borrower:
     def __init__(self, connection: socket.socket) -> None:
         credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, struct.calcsize("3i"))
         self._pid: int = struct.unpack("3i", credentials)[0]  # as this process's namespace has it
-        self._ranges = ctypes.create_string_buffer(_RANGES.size)
-        self._theirs = ctypes.byref(self._ranges, _RANGES.size // 2)
         self._found = ctypes.c_uint64()
         self._found_at = ctypes.addressof(self._found)
 
-    def read(self, source: int, target: int, size: int, seal_at: int, seal: int) -> bool:
-        """False if the kernel does not allow it, or the loan was recalled. `target` is then spoiled."""
+    def read(self, pieces: list[Piece], seal_at: int, seal: int) -> bool:
+        """False if the kernel does not allow it, or the loan was recalled. The targets are then spoiled."""
         if _read_process is None:
             return False
-        _RANGES.pack_into(self._ranges, 0, target, size, self._found_at, _WORD, source, size, seal_at, _WORD)
-        count: int = _read_process(self._pid, self._ranges, _TWO, self._theirs, _TWO, _NO_FLAGS)
-        return count == size + _WORD and self._found.value == seal
+        ours, theirs, total = array("Q"), array("Q"), 0  # of C's iovec
+        for source, target, size in (*pieces, (seal_at, self._found_at, _WORD)):
+            ours.extend((target, size))
+            theirs.extend((source, size))
+            total += size
+        count = ctypes.c_ulong(len(pieces) + 1)
+        done: int = _read_process(self._pid, ours.tobytes(), count, theirs.tobytes(), count, _ZERO)
+        return done == total and self._found.value == seal

@@ -19,7 +19,7 @@ import numpy as np
 from pgcomm import _memfd
 from pgcomm._arrays import HostArray, address_of
 from pgcomm._links.link import BYTE, CHUNK, STRIDE, Link
-from pgcomm._links.loans import Borrower, Seal
+from pgcomm._links.loans import Borrower, Piece, Seal
 from pgcomm._steps import Disagreement, LinkFailure
 
 SLOTS = 4
@@ -182,7 +182,9 @@ class ShmLink(Link):
                 out[:size] = self._incoming[BYTE][slot][:size]
             self.release()
             return size
-        count = self.borrow(address + self._filled, out[: size - self._filled])
+        count = min(size - self._filled, out.size, STRIDE)
+        if not self.borrow([(address + self._filled, address_of(out), count)]):
+            count = 0
         self._filled += count
         self._ours[_FILLED] += count
         if not count or self._filled == size:  # what is left unread will come through the slots
@@ -190,15 +192,19 @@ class ShmLink(Link):
             self.release()
         return count or None
 
-    def borrow(self, address: int, out: HostArray) -> int:
-        ours, theirs, target, size = self._ours, self._theirs, address_of(out), min(out.size, STRIDE)
-        if ours[_FORBIDDEN] or not _ORDERED or (target - address) % 4096 in _SLOW_DISTANCES:
-            return 0
-        if not self._borrower.read(address, target, size, theirs[_SEAL_AT], theirs[_SEAL]):
+    def borrow(self, pieces: list[Piece]) -> bool:
+        ours, theirs, total, slow = self._ours, self._theirs, 0, 0
+        for source, target, size in pieces:
+            total += size
+            if (target - source) % 4096 in _SLOW_DISTANCES:
+                slow += size
+        if ours[_FORBIDDEN] or not _ORDERED or 2 * slow > total:
+            return False
+        if not self._borrower.read(pieces, theirs[_SEAL_AT], theirs[_SEAL]):
             ours[_FORBIDDEN] = 1
-            return 0
-        ours[_BORROWED] += size
-        return size
+            return False
+        ours[_BORROWED] += total
+        return True
 
     def lent(self) -> int:
         return self._theirs[_BORROWED]

@@ -29,6 +29,7 @@ class Channel:
     all_reduce = operation(_channel.Channel.all_reduce)
     reduce = operation(_channel.Channel.reduce)
     broadcast = operation(_channel.Channel.broadcast)
+    broadcast_many = operation(_channel.Channel.broadcast_many)
     all_gather = operation(_channel.Channel.all_gather)
     gather = operation(_channel.Channel.gather)
     scatter = operation(_channel.Channel.scatter)

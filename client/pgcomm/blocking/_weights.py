@@ -61,7 +61,9 @@ class Update:
     def __iter__(self) -> Iterator[tuple[str, Any]]:
         self._inner._begin(None, None)
         try:
-            yield from iter(lambda: block(self._inner._take()), None)
+            while arrived := block(self._inner._take()):
+                while arrived:
+                    yield arrived.pop(0)
         finally:
             self._inner._pass_over()
 

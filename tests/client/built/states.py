@@ -27,7 +27,7 @@ def awkward_state(seed):
         "channels": draw(2, 4, 5, 3).transpose(0, 3, 1, 2),
         "gaps": draw(600, 1000)[:, ::2],
         "big-endian": draw(400, 400, dtype=">f4"),
-        "long rows": draw(2, 2**21 + 5),
+        "long rows": np.resize(draw(1009), (2, 2**23 + 5)),
         **{f"bias {layer}": draw(3000) for layer in range(100)},
         "head": embedding,
         "gain again": gain,

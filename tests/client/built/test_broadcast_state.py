@@ -74,7 +74,7 @@ async def progress_raises(g):
         if g.rank == 1:
             raise KeyError("no bar")
 
-    large = {str(number): np.zeros(2**20) for number in range(8)}
+    large = {str(number): np.zeros(2**21) for number in range(8)}
     with pytest.raises(KeyError if g.rank else pgcomm.PeerError, match="no bar"):
         await pgcomm.broadcast_state(g, large, progress=progress)
 

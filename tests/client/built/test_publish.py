@@ -14,7 +14,7 @@ from tests.client.built.states import assert_same, awkward_state
 from tests.support.daemon import Daemon
 from tests.support.ranks import hear, say
 
-LAYER = 2**20  # float32 elements: 4 MiB, so that only two are under way at a time
+LAYER = 2**21  # float32 elements: 8 MiB, so that only two are under way at a time
 
 
 def layers(version, count=6):

@@ -7,14 +7,13 @@ from pgcomm._arrays import Array
 from pgcomm._built import layout, memory
 from pgcomm._built.memory import View
 from pgcomm._built.script import Script, pause, wait
-from pgcomm._built.weights import manifest
-from pgcomm._built.weights.manifest import LIMITS, Entry
+from pgcomm._built.weights.manifest import LIMITS, Entry, Manifest, manifest_of, ties
 
 _END = object()
 
 
 class Batch(NamedTuple):
-    entries: list[Entry]
+    manifest: Manifest
     views: dict[str, View]  # with the axes in each entry's order
     last: bool
 
@@ -23,15 +22,16 @@ class Header(NamedTuple):
     """What precedes a batch."""
 
     number: int
-    rows: list[list[Any]]
+    manifest: bytes
     last: bool
     whole: bool  # the only batch, of a state that was all there at once
     resumed: bool  # it was begun in another group, so the ranks first tell each other how far they got
 
 
 def whole_batch(arrays: dict[str, Array]) -> Batch:
-    entries = manifest.entries_for(arrays)
-    return Batch(entries, {entry.name: View.of(arrays[entry.name], entry.order) for entry in entries}, True)
+    manifest = manifest_of(arrays, ties(arrays))
+    views = {entry.name: View.of(arrays[entry.name], entry.order) for entry in manifest.entries}
+    return Batch(manifest, views, True)
 
 
 class Batches:
@@ -43,33 +43,33 @@ class Batches:
             raise TypeError(
                 f"state must map names to arrays, or yield such pairs, not be {type(state).__name__}"
             )
-        self.whole = (
-            whole_batch(memory.inspect_all(state, "state")) if isinstance(state, Collection) else None
-        )
+        self.whole = isinstance(state, Collection)
         self._asynchronous = isinstance(state, AsyncIterable)
-        self._stream: Any = None if self.whole else aiter(state) if self._asynchronous else iter(state)  # type: ignore[arg-type]
+        self._source: Any = state if self.whole else aiter(state) if self._asynchronous else iter(state)  # type: ignore[arg-type]
         self._names: set[str] = set()
 
     def take(self) -> Script[Batch]:
-        if self.whole is not None:
-            return self.whole
-        entries, views, packed = [], {}, 0
+        if self.whole:
+            return whole_batch(memory.inspect_all(self._source, "state"))
+        entries: list[Entry] = []
+        views, packed = {}, 0
         while (named := (yield from self._pull())) is not None:
             name, array = named
-            entry = manifest.entry_for(name, array)
-            view, limit = View.of(array, entry.order), LIMITS[entry.device].pack
-            packed += entry.nbytes
-            ends_batch = layout.goes_alone(packed, limit)
-            entries.append(entry)
-            views[name] = view if ends_batch else (yield from _copy_of(view))
-            if ends_batch:
-                return Batch(entries, views, False)
-        return Batch(entries, views, True)
+            data, order = array.data, memory.order_of(array)
+            entries.append(
+                Entry(name, data.shape, array.element.name, data.itemsize, array.device, order, None)
+            )
+            packed += data.nbytes
+            if layout.goes_alone(packed, LIMITS[array.device].copy):
+                views[name] = View.of(array, order)
+                return Batch(Manifest(entries), views, False)
+            views[name] = yield from _copy_of(View.of(array, order))
+        return Batch(Manifest(entries), views, True)
 
     def _pull(self) -> Script[tuple[str, Array] | None]:
         yield from pause()
         item = (
-            (yield from wait(anext(self._stream, _END))) if self._asynchronous else next(self._stream, _END)
+            (yield from wait(anext(self._source, _END))) if self._asynchronous else next(self._source, _END)
         )
         if item is _END:
             return None

@@ -8,10 +8,10 @@ from pgcomm._arrays import Array
 from pgcomm._built import memory
 from pgcomm._built.agreement import raise_mismatch
 from pgcomm._built.script import Collective, Script, all_or_none, checking_arguments, wait
-from pgcomm._built.weights import manifest
 from pgcomm._built.weights.batches import whole_batch
 from pgcomm._built.weights.destination import Destination, Misfit
 from pgcomm._built.weights.flow import Flow, Inflow, Meter, Outflow, Progress
+from pgcomm._built.weights.manifest import Manifest, decode
 from pgcomm._group import Group
 
 State = Mapping[str, Any] | Iterable[tuple[str, Any]]
@@ -72,28 +72,28 @@ class _Transfer:
             raise
 
     def send(self, arrays: dict[str, Array]) -> Script[dict[str, Any]]:
-        entries, views, _ = whole_batch(arrays)
-        yield self._group.broadcast_object(manifest.encode(entries), self._root, label="broadcast_state")
-        yield from self._agree(entries, None)
-        flow = self._flow = Outflow(entries, views, self._meter)
+        manifest, views, _ = whole_batch(arrays)
+        yield self._group.broadcast_object(manifest.encoded, self._root, label="broadcast_state")
+        yield from self._agree(manifest, None)
+        flow = self._flow = Outflow(manifest, views, self._meter)
         yield from flow.attach(self._group, self._root)
         yield from flow.complete()
         return {name: array.original for name, array in arrays.items()}
 
     def receive(self, destination: Destination) -> Script[dict[str, Any]]:
-        rows = yield from wait(self._group.broadcast_object(None, self._root, label="broadcast_state"))
-        entries = manifest.decode(rows)
-        yield from self._agree(entries, destination.admit(entries, last=True))
-        flow = self._flow = Inflow(entries, destination, self._meter)
+        encoded = yield from wait(self._group.broadcast_object(None, self._root, label="broadcast_state"))
+        manifest = decode(encoded)
+        yield from self._agree(manifest, destination.admit(manifest, last=True))
+        flow = self._flow = Inflow(manifest, destination, self._meter)
         yield from flow.attach(self._group, self._root)
-        state = {}
-        while (arrived := (yield from flow.take())) is not None:
-            state[arrived[0]] = arrived[1]
+        state: dict[str, Any] = {}
+        while arrived := (yield from flow.take()):
+            state.update(arrived)
         yield from flow.complete()
         return state
 
-    def _agree(self, entries: list[manifest.Entry], misfit: Misfit | None) -> Script[None]:
-        self._meter.total = sum(entry.nbytes for entry in entries)
+    def _agree(self, manifest: Manifest, misfit: Misfit | None) -> Script[None]:
+        self._meter.total = manifest.nbytes
         answers = yield from wait(self._group.all_gather_object(misfit, label="broadcast_state"))
         misfits = [answer and Misfit(*answer) for answer in answers]
         if first := next(filter(None, misfits), None):

@@ -8,7 +8,7 @@ from pgcomm._arrays import Array
 from pgcomm._built import memory
 from pgcomm._built.memory import View
 from pgcomm._built.script import Script
-from pgcomm._built.weights.manifest import Entry, ties
+from pgcomm._built.weights.manifest import Entry, Manifest, manifest_of, ties
 
 
 class Misfit(NamedTuple):
@@ -27,12 +27,16 @@ class Destination:
         self._like = like
         self._arrays = dict(into or {})
         self._expected = dict.fromkeys(self._arrays)
+        self._tied = ties(self._arrays)
         self._twins_to_come: Counter[str] = Counter()
         candidates = [like] if into is None else self._arrays.values()
         self.some_gpu_array = next((each for each in candidates if each and each.device != "cpu"), None)
 
-    def admit(self, entries: Sequence[Entry], last: bool, knows_ties: bool = True) -> Misfit | None:
-        """Check a batch before any of it is written."""
+    def admit(self, manifest: Manifest, last: bool, whole: bool = True) -> Misfit | None:
+        """Check a batch before any of it is written. Only a `whole` state shows its ties."""
+        entries = manifest.entries
+        if whole and self.in_place and manifest_of(self._arrays, self._tied).encoded == manifest.encoded:
+            return None
         misfits = map(self._misfit_in_place, entries) if self.in_place else self._misfits_of_new(entries)
         if misfit := next(filter(None, misfits), None):
             return misfit
@@ -41,7 +45,7 @@ class Destination:
         if last and self._expected:
             return Misfit(next(iter(self._expected)), "presence", "absent", "present")
         self._twins_to_come.update(entry.tied_to for entry in entries if entry.tied_to is not None)
-        return self._misfit_of_ties(entries) if self.in_place and knows_ties else None
+        return self._misfit_of_ties(entries) if self.in_place and whole else None
 
     def array_for(self, entry: Entry) -> Array:
         self.touched = True
@@ -94,7 +98,7 @@ class Destination:
     def _misfit_of_ties(self, entries: Sequence[Entry]) -> Misfit | None:
         """Two arrays that may differ cannot both be received into one."""
         origins = {entry.name: entry.name if entry.tied_to is None else entry.tied_to for entry in entries}
-        for name, first in ties(self._arrays).items():
+        for name, first in self._tied.items():
             if origins[name] != origins[first]:
                 return Misfit(name, "memory", "its own", f"tied to {first!r}")
         return None

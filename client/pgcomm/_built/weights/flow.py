@@ -1,15 +1,17 @@
 """The broadcasts that carry one batch of arrays, on the sending side and on a receiving one."""
 
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from pgcomm._arrays import Array
 from pgcomm._built import memory
 from pgcomm._built.memory import View
-from pgcomm._built.script import Script, label, settle
+from pgcomm._built.script import Script, label, pause, settle
 from pgcomm._built.weights.destination import Destination
-from pgcomm._built.weights.manifest import LIMITS, Entry, Parcel, Part, parcels_for
+from pgcomm._built.weights.manifest import LIMITS, Manifest, Parcel, Part
 from pgcomm._group import Group
 from pgcomm._work import Work
 
@@ -34,10 +36,15 @@ class Meter:
             self._progress(self.done, self.total)
 
 
+class _Buffers(NamedTuple):
+    travelling: list[View]  # bytes: for each part on the host, and in one piece on a GPU
+    staged: list[tuple[View, View]]  # each view that cannot travel from where it lies, and its place in those
+
+
 class _UnderWay(NamedTuple):
     number: int
     work: Work[Any]
-    staging: View | None
+    staged: list[tuple[View, View]]  # what must be copied once it has ended: target and source
 
 
 class Flow:
@@ -46,8 +53,8 @@ class Flow:
     `attach` may be called again with another group, to carry on after a failure.
     """
 
-    def __init__(self, entries: Sequence[Entry], meter: Meter) -> None:
-        self.parcels = parcels_for(tuple(entries))
+    def __init__(self, manifest: Manifest, meter: Meter) -> None:
+        self.parcels = manifest.parcels
         self.done = 0  # parcels that have gone through, on this rank
         self._meter = meter
         self._under_way: deque[_UnderWay] = deque()
@@ -87,21 +94,27 @@ class Flow:
     def _start_more(self) -> Script[None]:
         while self._next < len(self.parcels) and self._has_room():
             number, parcel = self._next, self.parcels[self._next]
-            buffer, staged = yield from self._buffer(number)
-            work = self._group.broadcast(
-                buffer.data,
-                self._root,
-                label=label(parcel.parts[0].entry.name),
-                timeout=self._patience(),
-                stream=buffer.stream,
-            )
-            self._under_way.append(_UnderWay(number, work, buffer if staged else None))
+            buffers, staged = yield from self._buffers(number)
+            title, patience = label(parcel.parts[0].entry.name), self._patience()
+            if parcel.device == "cpu":
+                arrays = [buffer.data for buffer in buffers]
+                work: Work[Any] = self._group.broadcast_many(
+                    arrays, self._root, label=title, timeout=patience
+                )
+            else:
+                data, stream = buffers[0].data, buffers[0].stream
+                work = self._group.broadcast(data, self._root, label=title, timeout=patience, stream=stream)
+            self._under_way.append(_UnderWay(number, work, staged))
             self._next += 1
+            yield from pause()
         # Host operations end in their order, but one on a GPU lets later ones pass.
-        in_order = all(self.parcels[each.number].device == "cpu" for each in self._under_way)
-        if self._next == len(self.parcels) and in_order and self._receipt is None:
+        if (
+            self._next == len(self.parcels)
+            and self._receipt is None
+            and all(self.parcels[each.number].device == "cpu" for each in self._under_way)
+        ):
             # Unlike a barrier, this does not go through the daemon.
-            self._receipt = self._group.all_gather_object(None, label="receipt", timeout=self._patience())
+            self._receipt = self._group.all_reduce(np.zeros(1), label="receipt", timeout=self._patience())
 
     def _has_room(self) -> bool:
         if len(self._under_way) < 2:
@@ -111,86 +124,81 @@ class Flow:
         return len(self._under_way) < MOST_UNDER_WAY and nbytes < LIMITS[coming.device].window
 
     def _finish_oldest(self) -> Script[None]:
-        number, work, staging = self._under_way[0]
+        number, work, staged = self._under_way[0]
         yield work
         self._under_way.popleft()
         if number == self.done:
-            parcel = self.parcels[number]
-            if staging is not None:
-                yield from self._unpack(parcel, staging)
+            yield from memory.copy_in_turns(staged)
             self.done += 1
-            self._meter.add(
-                sum(part.entry.nbytes for part in parcel.parts) if parcel.parts[1:] else parcel.nbytes
-            )
+            self._meter.add(sum([part.nbytes for part in self.parcels[number].parts]))
         yield from self._start_more()
 
-    def _buffer(self, number: int) -> Script[tuple[View, bool]]:
-        """The bytes to broadcast, and whether they are other than the array's own."""
+    def _buffers(self, number: int) -> Script[_Buffers]:
+        """What is staged is copied out once the broadcast has ended."""
         raise NotImplementedError
-
-    def _unpack(self, parcel: Parcel, staging: View) -> Script[None]:
-        yield from ()
 
 
 class Outflow(Flow):
-    def __init__(self, entries: Sequence[Entry], views: Mapping[str, View], meter: Meter) -> None:
-        super().__init__(entries, meter)
+    def __init__(self, manifest: Manifest, views: Mapping[str, View], meter: Meter) -> None:
+        super().__init__(manifest, meter)
         self._views = views
 
-    def _buffer(self, number: int) -> Script[tuple[View, bool]]:
+    def _buffers(self, number: int) -> Script[_Buffers]:
         parcel = self.parcels[number]
         sources = [self._views[part.entry.name].part(part.where) for part in parcel.parts]
-        if len(sources) == 1 and (own := sources[0].as_bytes()) is not None:
-            return own, False
-        staging = View.scratch(parcel.nbytes, sources[0].owner)
-        if sources[1:]:
-            memory.clear(staging)  # the gaps must not carry this process's old memory
-        yield from memory.copy_in_turns(
-            (staging.slot(part.offset, source), source)
-            for part, source in zip(parcel.parts, sources, strict=True)
-        )
-        return staging, True
+        buffers, staged = _lay_out(parcel, sources)
+        if parcel.device != "cpu" and sources[1:]:
+            memory.clear(buffers[0])  # the gaps must not carry this process's old memory
+        yield from memory.copy_in_turns((slot, source) for source, slot in staged)
+        return _Buffers(buffers, [])
 
 
 class Inflow(Flow):
-    def __init__(self, entries: Sequence[Entry], destination: Destination, meter: Meter) -> None:
-        super().__init__(entries, meter)
+    def __init__(self, manifest: Manifest, destination: Destination, meter: Meter) -> None:
+        super().__init__(manifest, meter)
         self._destination = destination
-        self._waiting = deque(entries)
-        self._needs = {part.entry.name: at + 1 for at, each in enumerate(self.parcels) for part in each.parts}
+        self._waiting = deque(manifest.entries)
+        self._needs = manifest.needs
 
     @property
     def exhausted(self) -> bool:
         return not self._waiting
 
-    def take(self) -> Script[tuple[str, Any] | None]:
-        """The next array, once it is whole. None after the last."""
-        if not self._waiting:
-            return None
-        entry = self._waiting[0]
-        if self.done < (needed := self._needs.get(entry.name, 0)):
+    def take(self) -> Script[list[tuple[str, Any]]]:
+        """The next arrays, once at least one is whole. After the last, an empty list."""
+        waiting, arrived = self._waiting, []
+        if waiting and self.done < (needed := self._needs.get(waiting[0].name, 0)):
             yield from self.advance(needed)
-        self._waiting.popleft()
-        return entry.name, (yield from self._destination.hand_over(entry))
+        while waiting and self._needs.get(waiting[0].name, 0) <= self.done:
+            entry = waiting.popleft()
+            arrived.append((entry.name, (yield from self._destination.hand_over(entry))))
+        return arrived
 
-    def _buffer(self, number: int) -> Script[tuple[View, bool]]:
+    def _buffers(self, number: int) -> Script[_Buffers]:
         yield from ()
-        parcel = self.parcels[number]
-        if number < self.done:  # sent again for another receiver; ours may be in use by now
-            beside = None if parcel.device == "cpu" else self._destination.some_gpu_array
-            return View.scratch(parcel.nbytes, beside), True
-        target = _view(self._destination.array_for(parcel.parts[0].entry), parcel.parts[0])
-        same_device = target.owner.device == parcel.device
-        if len(parcel.parts) == 1 and same_device and (own := target.as_bytes()) is not None:
-            return own, False
-        return View.scratch(parcel.nbytes, target.owner if same_device else None), True
+        parcel, destination = self.parcels[number], self._destination
+        if number >= self.done:
+            return _lay_out(parcel, [_view(destination.array_for(part.entry), part) for part in parcel.parts])
+        # It is sent again for another receiver, and ours may be in use by now.
+        if parcel.device == "cpu":
+            return _Buffers([View.scratch(part.nbytes, None) for part in parcel.parts], [])
+        return _Buffers([View.scratch(parcel.nbytes, destination.some_gpu_array)], [])
 
-    def _unpack(self, parcel: Parcel, staging: View) -> Script[None]:
-        targets = [_view(self._destination.array_for(part.entry), part) for part in parcel.parts]
-        return memory.copy_in_turns(
-            (target, staging.slot(part.offset, target))
-            for part, target in zip(parcel.parts, targets, strict=True)
-        )
+
+def _lay_out(parcel: Parcel, views: list[View]) -> _Buffers:
+    if parcel.device != "cpu":
+        if not views[1:] and (own := views[0].as_bytes()):
+            return _Buffers([own], [])
+        staging = View.scratch(parcel.nbytes, views[0].owner)
+        slots = [staging.slot(part.offset, view) for part, view in zip(parcel.parts, views, strict=True)]
+        return _Buffers([staging], list(zip(views, slots, strict=True)))
+    buffers, staged = [], []
+    for view in views:
+        if not (own := view.as_bytes() if view.owner.device == "cpu" else None):
+            own = View.scratch(view.data.nbytes, None)
+            staged.append((view, own.slot(0, view)))
+        buffers.append(own)
+    return _Buffers(buffers, staged)
 
 
 def _view(array: Array, part: Part) -> View:

@@ -5,20 +5,25 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from pgcomm._arrays import Array, Shape
-from pgcomm._built import layout, memory
+import msgpack
+
+from pgcomm._arrays import Array, Element, Shape, address_of
+from pgcomm._built import layout
 from pgcomm._built.layout import Index, Order
 
 ALIGNMENT = 16  # of each array in a pack
+REMEMBERED = 16
+_LEAST_WEIGHT = 2**16  # what a tiny array counts as, so that handling one pack does not stall the loop
 
 
 class Limits(NamedTuple):
-    pack: int  # small arrays are packed up to this; from half of it an array goes alone
+    copy: int  # a stream's arrays are copied into batches of up to this; from half of it one ends its batch
+    pack: int  # small arrays go together up to this; from half of it an array goes alone
     piece: int  # a large array is cut into pieces of this, which bounds any staging
-    window: int  # no more is started while this much is under way
+    window: int  # beyond two parcels, no more is started while this much is under way
 
 
-LIMITS = {"cpu": Limits(2**20, 2**23, 2**23), "cuda": Limits(2**24, 2**27, 2**27)}
+LIMITS = {"cpu": Limits(2**20, 2**24, 2**25, 2**23), "cuda": Limits(2**24, 2**24, 2**27, 2**27)}
 
 
 class Entry(NamedTuple):
@@ -39,63 +44,92 @@ class Entry(NamedTuple):
 class Part(NamedTuple):
     entry: Entry
     where: Index  # in the array, with its axes in the entry's order
-    offset: int  # in the parcel
+    offset: int  # in the parcel's staging
+    nbytes: int
 
 
 class Parcel(NamedTuple):
-    """The bytes of one broadcast: a piece of a large array, or a pack of small ones."""
+    """What one operation carries: a piece of a large array, or a pack of small ones."""
 
     parts: list[Part]
-    nbytes: int
+    nbytes: int  # with the gaps between the parts
 
     @property
     def device(self) -> str:
         return self.parts[0].entry.device
 
 
-def entry_for(name: str, array: Array, tied_to: str | None = None) -> Entry:
-    data = array.data
-    return Entry(
-        name, data.shape, array.element.name, data.itemsize, array.device, memory.order_of(array), tied_to
+class Manifest:
+    """A model is sent again and again, so `manifest_of` and `decode` keep the last few."""
+
+    def __init__(self, entries: Sequence[Entry]) -> None:
+        self.entries = entries
+        self.encoded: bytes = msgpack.packb(entries, unicode_errors="surrogatepass")
+        self.nbytes = sum(entry.nbytes for entry in entries)
+        self.parcels = _parcels_for(entries)
+        # For each array, how many parcels must have come before it is whole.
+        self.needs = {part.entry.name: at + 1 for at, each in enumerate(self.parcels) for part in each.parts}
+
+
+def manifest_of(arrays: Mapping[str, Array], tied: Mapping[str, str]) -> Manifest:
+    return _manifest(
+        tuple(
+            [
+                (name, array.data.shape, array.data.strides, array.element, array.device, tied.get(name))
+                for name, array in arrays.items()
+            ]
+        )
     )
 
 
-def entries_for(arrays: Mapping[str, Array]) -> list[Entry]:
-    tied = ties(arrays)
-    return [entry_for(name, array, tied.get(name)) for name, array in arrays.items()]
+@functools.lru_cache(REMEMBERED)
+def _manifest(facts: tuple[tuple[str, Shape, Shape, Element, str, str | None], ...]) -> Manifest:
+    return Manifest(
+        [
+            Entry(
+                name,
+                shape,
+                element.name,
+                element.storage.itemsize,
+                device,
+                layout.order_of(shape, strides),
+                tied_to,
+            )
+            for name, shape, strides, element, device, tied_to in facts
+        ]
+    )
+
+
+@functools.lru_cache(REMEMBERED)
+def decode(encoded: bytes) -> Manifest:
+    return Manifest(
+        [Entry(*row) for row in msgpack.unpackb(encoded, use_list=False, unicode_errors="surrogatepass")]
+    )
 
 
 def ties(arrays: Mapping[str, Array]) -> dict[str, str]:
     """For each array that is the very memory of an earlier one, the name of the first."""
     firsts: dict[tuple[Any, ...], str] = {}
-    tied = {}
-    for name, array in arrays.items():
-        data = array.data
-        if data.size:
-            address = data.ctypes.data if array.device == "cpu" else data.data.ptr
-            identity = (array.device, address, data.shape, data.strides, array.element.name)
-            if (first := firsts.setdefault(identity, name)) != name:
-                tied[name] = first
+    tied: dict[str, str] = {}
+    addresses = [
+        address_of(each.data) if each.device == "cpu" else each.data.data.ptr for each in arrays.values()
+    ]
+    if len(set(addresses)) == len(addresses):
+        return tied
+    for (name, array), address in zip(arrays.items(), addresses, strict=True):
+        identity = (array.device, address, array.data.shape, array.data.strides, array.element.name)
+        if array.data.size and (first := firsts.setdefault(identity, name)) != name:
+            tied[name] = first
     return tied
 
 
-def encode(entries: Sequence[Entry]) -> list[list[Any]]:
-    """Lists travel much faster than tuples."""
-    return [[e.name, list(e.shape), e.dtype, e.itemsize, e.device, list(e.order), e.tied_to] for e in entries]
-
-
-def decode(rows: list[list[Any]]) -> list[Entry]:
-    return [
-        Entry(name, tuple(shape), dtype, itemsize, device, tuple(order), tied_to)
-        for name, shape, dtype, itemsize, device, order, tied_to in rows
-    ]
-
-
-@functools.lru_cache(16)  # a model is sent again and again
-def parcels_for(entries: tuple[Entry, ...]) -> list[Parcel]:
+def _parcels_for(entries: Sequence[Entry]) -> list[Parcel]:
     """A pack goes at the place of its first array, so that arrays can be handed over in their order."""
     travelling = [entry for entry in entries if entry.nbytes]
-    sizes = [(entry.device, _aligned(entry.nbytes), LIMITS[entry.device].pack) for entry in travelling]
+    sizes = [
+        (entry.device, max(_aligned(entry.nbytes), _LEAST_WEIGHT), LIMITS[entry.device].pack)
+        for entry in travelling
+    ]
     parcels = []
     for positions in layout.bundles(sizes):
         members = [travelling[position] for position in positions]
@@ -106,7 +140,7 @@ def parcels_for(entries: tuple[Entry, ...]) -> list[Parcel]:
 def _pack(entries: list[Entry]) -> Parcel:
     parts, used = [], 0
     for entry in entries:
-        parts.append(Part(entry, (), used))
+        parts.append(Part(entry, (), used, entry.nbytes))
         used += _aligned(entry.nbytes)
     return Parcel(parts, used)
 
@@ -114,7 +148,7 @@ def _pack(entries: list[Entry]) -> Parcel:
 def _cut(entry: Entry) -> list[Parcel]:
     stored = tuple(entry.shape[axis] for axis in entry.order)
     pieces = layout.pieces(stored, entry.itemsize, LIMITS[entry.device].piece)
-    return [Parcel([Part(entry, where, 0)], nbytes) for where, nbytes in pieces]
+    return [Parcel([Part(entry, where, 0, nbytes)], nbytes) for where, nbytes in pieces]
 
 
 def _aligned(nbytes: int) -> int:

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 from pgcomm import _objects, _settings
 from pgcomm._background import Opening, Task
 from pgcomm._built.script import Script, run, wait
-from pgcomm._built.weights import manifest
 from pgcomm._built.weights.audience import Audience, Delivery
 from pgcomm._built.weights.batches import Batch, Batches, Header
 from pgcomm._built.weights.board import Board, id_of
@@ -116,10 +115,12 @@ class _Push:
 
     def send(self) -> Script[None]:
         delivery = self._delivery
-        if self._batches.whole is not None:
-            self._meter.total = sum(entry.nbytes for entry in self._batches.whole.entries)
+        if self._batches.whole and self._audience.group is not None:
+            yield from self._healthy_group()  # first, so that both sides inspect their arrays at one time
         for number in itertools.count():
             batch = yield from self._batches.take()
+            if self._batches.whole:
+                self._meter.total = batch.manifest.nbytes
             yield from self._send_batch(number, batch)
             if batch.last:
                 break
@@ -132,10 +133,8 @@ class _Push:
             yield from self._flow.release()
 
     def _send_batch(self, number: int, batch: Batch) -> Script[None]:
-        flow = self._flow = Outflow(batch.entries, batch.views, self._meter)
-        header = Header(
-            number, manifest.encode(batch.entries), batch.last, batch is self._batches.whole, False
-        )
+        flow = self._flow = Outflow(batch.manifest, batch.views, self._meter)
+        header = Header(number, batch.manifest.encoded, batch.last, self._batches.whole, False)
         while group := (yield from self._healthy_group()):
             self._deadline = monotonic() + self._time_left
             try:

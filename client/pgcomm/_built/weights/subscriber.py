@@ -10,12 +10,12 @@ from pgcomm._arrays import Array
 from pgcomm._background import Opening, Task, until_done
 from pgcomm._built import memory
 from pgcomm._built.script import Script, run, wait
-from pgcomm._built.weights import manifest
 from pgcomm._built.weights.batches import Header
 from pgcomm._built.weights.board import Board, Offer, short
 from pgcomm._built.weights.broadcast import State
 from pgcomm._built.weights.destination import Destination
 from pgcomm._built.weights.flow import Inflow, Meter, Progress
+from pgcomm._built.weights.manifest import Manifest, decode
 from pgcomm._built.weights.presence import Presence
 from pgcomm._errors import Error, GroupError, MismatchError, restate
 from pgcomm._group import Group
@@ -36,23 +36,23 @@ class _Reception:
         self._group = presence.group_at_hand(offer)
         self._cause: GroupError | None = None
         self._header: Header | None = None
-        self._flow = Inflow([], destination, meter)
+        self._flow = Inflow(Manifest([]), destination, meter)
         self._attached = False
 
     @property
     def has_everything(self) -> bool:
         return self._header is not None and self._header.last and self._flow.exhausted
 
-    def take(self) -> Script[Named | None]:
-        """The next array. None once the publisher knows that all have arrived."""
+    def take(self) -> Script[list[Named]]:
+        """The next arrays. An empty list once the publisher knows that all have arrived."""
         while True:
             if self._group is None:
                 self._group = yield from wait(Task(self._presence.enter(self._offer, self._cause)))
             try:
                 if not self._attached:
                     yield from self._begin_batch(self._group)
-                if (named := (yield from self._flow.take())) is not None:
-                    return named
+                if arrived := (yield from self._flow.take()):
+                    return arrived
                 yield from self._flow.complete()
             except _Refusal as refusal:
                 raise refusal.error from None
@@ -61,7 +61,7 @@ class _Reception:
                 self._group, self._cause = None, error
             else:
                 if self.has_everything:
-                    return None
+                    return []
             self._attached = False
 
     def release(self) -> Script[None]:
@@ -70,8 +70,8 @@ class _Reception:
     def _begin_batch(self, group: Group) -> Script[None]:
         header = Header(*(yield group.broadcast_object(label="header", timeout=self._patience)))
         if self._header is None or header.number != self._header.number:
-            entries = manifest.decode(header.rows)
-            if misfit := self.destination.admit(entries, header.last, knows_ties=header.whole):
+            manifest = decode(header.manifest)
+            if misfit := self.destination.admit(manifest, header.last, header.whole):
                 name, field, sent, here = misfit
                 complaint = (
                     f"the {field} of {name!r} differs: the publisher has {sent}, and this subscriber {here}"
@@ -80,8 +80,8 @@ class _Reception:
                     MismatchError(complaint, [group.rank], field=field, values={0: sent, group.rank: here})
                 )
             if header.whole:
-                self._meter.total = sum(entry.nbytes for entry in entries)
-            self._header, self._flow = header, Inflow(entries, self.destination, self._meter)
+                self._meter.total = manifest.nbytes
+            self._header, self._flow = header, Inflow(manifest, self.destination, self._meter)
         yield from self._flow.attach(group, 0, header.resumed, lambda: self._patience)
         self._attached = True
 
@@ -129,17 +129,17 @@ class Update:
     async def __aiter__(self) -> AsyncIterator[Named]:
         self._begin(None, None)
         try:
-            while (named := await run(self._take())) is not None:
-                yield named
-                del named  # the caller decides how long an array lives
+            while arrived := await run(self._take()):
+                while arrived:
+                    yield arrived.pop(0)  # the caller decides how long an array lives
         finally:
             self._pass_over()
 
     def _receive(self, into: State | None, progress: Progress | None) -> Script[dict[str, Any]]:
         self._begin(into, progress)
-        state = {}
-        while (named := (yield from self._take())) is not None:
-            state[named[0]] = named[1]
+        state: dict[str, Any] = {}
+        while arrived := (yield from self._take()):
+            state.update(arrived)
         return state
 
     def _begin(self, into: State | None, progress: Progress | None) -> None:
@@ -149,13 +149,13 @@ class Update:
         destination = Destination(arrays, self._like)
         self._reception = _Reception(self._presence, self._offer, destination, Meter(progress))
 
-    def _take(self) -> Script[Named | None]:
+    def _take(self) -> Script[list[Named]]:
         reception = self._reception
         if reception is None or self._ended:
             raise ValueError("this update was passed over when the next was asked for")
         try:
-            if (named := (yield from reception.take())) is not None:
-                return named
+            if arrived := (yield from reception.take()):
+                return arrived
         except GeneratorExit:
             self._pass_over()
             raise
@@ -168,7 +168,7 @@ class Update:
                 raise self._explained(error, reception.destination) from None
         self._ended = True
         self._presence.acknowledge(self._offer)
-        return None
+        return []
 
     def _explained(self, error: Error, destination: Destination) -> GroupError:
         context = f"could not receive version {self.version!r} of {self._presence.board.name!r}"
