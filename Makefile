@@ -17,7 +17,7 @@ lint: .venv/.installed
 	.venv/bin/mypy
 
 bench: .venv/.installed
-	.venv/bin/python benchmarks/collectives.py
+	.venv/bin/python benchmarks/collectives.py --survey --plot docs/performance.png
 
 # Only root on Debian or Ubuntu gets them installed. Elsewhere the tests that lack one are skipped.
 system-packages: .venv/.installed

@@ -1,8 +1,7 @@
 """Times pgcomm beside torch's gloo and MPICH, and prints a Markdown table.
 
-    python benchmarks/collectives.py
+    python benchmarks/collectives.py --survey --plot docs/performance.png    # what `make bench` runs
     python benchmarks/collectives.py --ranks 2 --op all --sizes 256K..64M
-    python benchmarks/collectives.py --ranks 2 --sizes 8..64M --plot times.png
 
 All three libraries live in the same processes and work on the same arrays. They take turns in a rotating
 order; a turn is a batch of calls, timed on the slowest rank, and its result is checked. The figures are
@@ -21,6 +20,7 @@ import statistics
 import sys
 import tempfile
 import timeit
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from functools import partial
@@ -39,13 +39,20 @@ from pgcomm._cli._workloads import DTYPES, ROOT, Workload
 OPS = ("all_reduce", "broadcast", "all_gather", "reduce_scatter", "all_to_all", "send_recv")
 PEERS = ("gloo", "MPICH")
 LIMIT = "memory limit"
+SURVEY = (
+    "--ranks 2 --op all",
+    "--ranks 4,8",
+    "--ranks 2 --op all --sizes 4K,4M,64M --tcp",
+    "--ranks 2 --sizes 4M --dtype float16",
+    "--ranks 2 --sizes 4M --dtype bfloat16",
+)
 
 Call = Callable[[], object]
 
 
 @dataclass
 class Row:
-    op: str
+    op: str  # with whatever differs from float32 over shared memory
     ranks: int
     nbytes: int
     seconds: dict[str, float]  # by library
@@ -143,7 +150,8 @@ async def be_one_rank(args: argparse.Namespace) -> None:
                     contenders.append(mpich)
                 times = await measure(g, w, contenders, args.seconds)
                 if rank == 0:
-                    rows.append(Row(op, size, w.nbytes, times | {LIMIT: memory_limit(w)}))
+                    title = op + ", TCP" * args.tcp + f", {args.dtype}" * (args.dtype != "float32")
+                    rows.append(Row(title, size, w.nbytes, times | {LIMIT: memory_limit(w)}))
                     print(f"measured {op}, {size} ranks, {format_size(w.nbytes)}", file=sys.stderr)
                 await g.barrier()
 
@@ -156,16 +164,16 @@ async def be_one_rank(args: argparse.Namespace) -> None:
 # The command
 
 
-def run_ranks(ranks: int, args: argparse.Namespace) -> list[Row]:
+def run_ranks(ranks: int, options: list[str], tcp: bool) -> list[Row]:
     mpiexec = Path(sys.executable).with_name("mpiexec").resolve()  # the mpich wheel's
     if not mpiexec.exists():
         sys.exit(f"there is no {mpiexec}: pip install --group bench")
     variables = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
-    if args.tcp:
+    if tcp:
         variables["PGCOMM_TRANSPORT"] = "tcp"
     with tempfile.TemporaryDirectory() as folder:
         # Through mpi4py's runner, an exception in one rank ends them all.
-        program = [sys.executable, "-m", "mpi4py", __file__, *sys.argv[1:], "--as-rank", folder]
+        program = [sys.executable, "-m", "mpi4py", __file__, *options, "--as-rank", folder]
         command = [str(mpiexec), "-iface", "lo", "-n", str(ranks), *program]
         launch = Launch(command, unique_job_name("collectives"), range(1), 1, variables=variables, plain=True)
         if status := supervise(launch, "collectives"):
@@ -173,7 +181,7 @@ def run_ranks(ranks: int, args: argparse.Namespace) -> list[Row]:
         return [Row(**row) for row in json.loads(Path(folder, "rows.json").read_text())]
 
 
-def describe_setup(args: argparse.Namespace) -> str:
+def describe_setup() -> str:
     models = [
         line for line in Path("/proc/cpuinfo").read_text().splitlines() if line.startswith("model name")
     ]
@@ -182,7 +190,7 @@ def describe_setup(args: argparse.Namespace) -> str:
         f"{name} {version(name)}" for name in ("pgcomm", "numpy", "torch", "mpich", "mpi4py")
     )
     return (
-        f"{args.dtype}, one host{', TCP only' if args.tcp else ''}. {processor}, "
+        f"One host: {processor}, "
         f"{len(os.sched_getaffinity(0))} cores. Python {platform.python_version()}, {versions}."
     )
 
@@ -214,7 +222,7 @@ def table(rows: list[Row], peers: list[str]) -> str:
 
 
 def plot(rows: list[Row], path: Path) -> None:
-    """Time against size, with a panel for each operation and group size."""
+    """Time against size, with a panel for each operation and group size that has enough sizes."""
     from matplotlib.figure import Figure
 
     styles: dict[str, dict[str, Any]] = {
@@ -223,10 +231,11 @@ def plot(rows: list[Row], path: Path) -> None:
         "MPICH": {"color": "#009e73", "marker": "^"},
         LIMIT: {"color": "gray", "linestyle": ":"},
     }
-    panels = list(dict.fromkeys((row.op, row.ranks) for row in rows))
-    columns = min(3, len(panels))
+    panels = [panel for panel, sizes in Counter((row.op, row.ranks) for row in rows).items() if sizes > 3]
+    panels = panels or list(dict.fromkeys((row.op, row.ranks) for row in rows))
+    columns = min(2, len(panels))
     lines = -(-len(panels) // columns)
-    figure = Figure(figsize=(6 * columns, 4.2 * lines), layout="constrained")
+    figure = Figure(figsize=(5.5 * columns, 3.4 * lines), layout="constrained")
     for number, (op, ranks) in enumerate(panels, start=1):
         axes = figure.add_subplot(lines, columns, number)
         shown = sorted(
@@ -241,14 +250,14 @@ def plot(rows: list[Row], path: Path) -> None:
         axes.set(title=f"{op}, {ranks} ranks", xlabel="size", ylabel="µs per call (lower is better)")
         axes.grid(alpha=0.3)
         axes.legend()
-    figure.savefig(path, dpi=110)
+    figure.savefig(path, dpi=90)
 
 
 def group_sizes(text: str) -> list[int]:
     return [at_least(2)(item) for item in text.split(",")]
 
 
-def main() -> None:
+def parse(options: list[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
@@ -262,17 +271,28 @@ def main() -> None:
     add("--peers", type=names_from(PEERS), default="all", metavar="NAME,...", help=" or ".join(PEERS))
     add("--tcp", action="store_true", help="no shared memory; leaves MPICH out, and gloo never uses any")
     add("--seconds", type=seconds, default=1.5, help="time for each row (default: %(default)s)")
+    add("--survey", action="store_true", help="the rows of docs/performance.md, in about five minutes")
     add("--plot", type=Path, metavar="FILE", help="also draw time against size, as .png or .svg")
     add("--as-rank", type=Path, help=argparse.SUPPRESS)  # the folder that the ranks share
-    args = parser.parse_args()
+    args = parser.parse_args(options)
     if args.tcp:
         args.peers = [name for name in args.peers if name != "MPICH"]
+    return args
+
+
+def main() -> None:
+    args = parse(sys.argv[1:])
     if args.as_rank:
         asyncio.run(be_one_rank(args))
         return
 
-    rows = [row for ranks in args.ranks for row in run_ranks(ranks, args)]
-    print(f"{describe_setup(args)}\n\n{table(rows, args.peers)}")
+    rows = []
+    for part in SURVEY if args.survey else [""]:
+        options = sys.argv[1:] + part.split()
+        chosen = parse(options)
+        for ranks in chosen.ranks:
+            rows += run_ranks(ranks, options, chosen.tcp)
+    print(f"{describe_setup()}\n\n{table(rows, args.peers)}")
     if args.plot:
         plot(rows, args.plot)
 

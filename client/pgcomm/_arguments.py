@@ -181,6 +181,8 @@ def broadcast_many(place: Place, xs: Any, root: int) -> list[Array]:
     arrays = [readable(x) for x in xs] if root == place.rank else [writable(x, "an array of xs") for x in xs]
     if any(array.device != "cpu" for array in arrays):
         raise TypeError("broadcast_many takes host arrays only: use broadcast, or pgcomm.broadcast_state")
+    if root != place.rank and _arrays.any_overlap([array.data for array in arrays]):
+        raise ValueError("two arrays of xs overlap: give each its own memory")
     return arrays
 
 

@@ -3,10 +3,12 @@
 import ctypes
 import functools
 import sys
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from numpy.lib.array_utils import byte_bounds
 from numpy.typing import NDArray
 
 Shape = tuple[int, ...]
@@ -61,9 +63,13 @@ class Array:
 
     def new(self, shape: Shape) -> "Array":
         """An uninitialised array of the same library, device and dtype."""
-        dtype = self.data.dtype
-        data = np.empty(shape, dtype if dtype.isnative or self.element.kind == "V" else self.element.storage)
+        data = np.empty(shape, self.data.dtype if self.in_native_order else self.element.storage)
         return Array(data, self.element, data)
+
+    @property
+    def in_native_order(self) -> bool:
+        """Whether the bytes of each element lie as they travel."""
+        return self.data.dtype.isnative or self.element.kind == "V"
 
     def extent(self) -> HostArray:
         """A NumPy array over the same addresses, for comparing them. It may not be read."""
@@ -178,6 +184,22 @@ def overlap(first: HostArray, second: HostArray) -> bool:
         return bool(np.shares_memory(first, second, max_work=10_000))  # type: ignore[arg-type]
     except np.exceptions.TooHardError:
         return True
+
+
+def any_overlap(arrays: Iterable[HostArray]) -> bool:
+    spans = []
+    for array in arrays:
+        if array.flags.c_contiguous:
+            start = address_of(array)
+            spans.append((start, start + array.nbytes, len(spans), array))
+        else:
+            spans.append((*byte_bounds(array), len(spans), array))
+    spans.sort()
+    for at, (_, end, _, array) in enumerate(spans):
+        while (at := at + 1) < len(spans) and spans[at][0] < end:
+            if overlap(array, spans[at][3]):
+                return True
+    return False
 
 
 def coincide(first: HostArray, second: HostArray) -> bool:

@@ -14,12 +14,11 @@ from pgcomm._engine.operation import Operation
 from pgcomm._errors import Error
 from pgcomm._generation import Generation
 from pgcomm._host.backend import HostBackend, Repeat
-from pgcomm._host.collectives import Collectives
 from pgcomm._host.conversation import Part
 from pgcomm._host.mailbox import Awaited, Mailbox
-from pgcomm._host.pair import Pair
+from pgcomm._host.pair import collectives_for
 from pgcomm._host.topology import Topology
-from pgcomm._links.link import STRIDE
+from pgcomm._links.link import CHUNK, STRIDE
 from pgcomm._log import log
 from pgcomm._settings import integer, seconds, text
 from pgcomm._signature import Signature, Site, call_site, signature_of, signature_of_many
@@ -45,7 +44,7 @@ class Dispatcher:
         wire = self._lane.wire
         self._place = _arguments.Place(wire.rank, wire.size)
         topology = Topology([generation.machines[rank] for rank in ranks], wire.rank)
-        self._host = HostBackend((Pair if wire.size == 2 else Collectives)(wire, topology))
+        self._host = HostBackend(collectives_for(wire, topology))
         self._mailbox = Mailbox(generation.wire(f"messages of {name}", ranks))
         self._accepted: dict[object, tuple[Signature, Repeat]] = {}
         self._closed = False
@@ -93,13 +92,12 @@ class Dispatcher:
             raise
         if not accepted:
             return self._submit(operation)
-        work = (
-            None
-            if self._closed
-            else self._engine.perform(self._lane, signature, steps, site, patience, result)
-        )
+        small = x.nbytes <= CHUNK and not self._closed
+        work = self._engine.perform(self._lane, signature, steps, site, patience, result) if small else None
         if work is None:
-            return self._submit(Operation(self._lane, signature, steps, site, patience, result))
+            operation = Operation(self._lane, signature, steps, site, patience, result)
+            operation.nbytes = x.nbytes
+            return self._submit(operation)
         if not work._done:
             self._last_task = _current_task()
         return work
@@ -118,7 +116,9 @@ class Dispatcher:
             kind, label, lead.device, lead.element, call.shape, call.root, call.reduction
         )
         if lead.device == "cpu":
-            return Operation(self._lane, signature, self._host.collective(kind, call), site, patience)
+            on_host = Operation(self._lane, signature, self._host.collective(kind, call), site, patience)
+            on_host.nbytes = lead.data.nbytes
+            return on_host
         gpu = self._gpu_backend()
         operation = gpu.operation(self._lane, signature, site, patience, stream)
         gpu.collective(operation, call, self._host.collectives)
@@ -137,7 +137,8 @@ class Dispatcher:
         kinds = tuple([(array.element, array.data.shape) for array in arrays])
         signature = signature_of_many("broadcast_many", label, kinds, root)
         operation = Operation(self._lane, signature, self._host.broadcast_many(arrays, root), site, patience)
-        operation.bulky = sum([array.data.nbytes for array in arrays]) > STRIDE
+        operation.nbytes = sum([array.data.nbytes for array in arrays])
+        operation.bulky = operation.nbytes > STRIDE
         return self._submit(operation)
 
     def _plain(
@@ -182,7 +183,7 @@ class Dispatcher:
         part = _part(tag, label, array, peer)
         steps = self._mailbox.carry(part, sending, site, True)
         operation = Operation(self._lane, signature, steps, site, patience, None if sending else value)
-        operation.peers = (self._lane.wire.ranks[peer],)
+        operation.peers, operation.nbytes = (self._lane.wire.ranks[peer],), array.data.nbytes
         if not sending:
             operation.withdraw = lambda: self._mailbox.withdraw([part])
         return self._submit(operation)
@@ -200,6 +201,7 @@ class Dispatcher:
         sends, receives = ([_part(tag, label, *each) for each in side] for side in (outgoing, incoming))
         steps: Steps[Any] = self._mailbox.exchange(sends, receives, site)
         operation = Operation(self._lane, signature, steps, site, patience, result)
+        operation.nbytes = sum([array.data.nbytes for array, _ in outgoing + incoming])
         operation.peers = Awaited(sends + receives, self._lane.wire.ranks)
         if not sends:
             operation.withdraw = lambda: self._mailbox.withdraw(receives)

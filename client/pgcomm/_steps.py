@@ -9,12 +9,15 @@ A body is a generator that never blocks. It yields:
 """
 
 import enum
+import math
 from collections.abc import Callable, Generator
+from time import monotonic
 from typing import Any, TypeVar
 
 T = TypeVar("T")
 Steps = Generator[Any, None, T]
 
+STEP = 0.000125  # a series of steps that cannot be interrupted begins none later than this
 ELSEWHERE: tuple[()] = ()
 ENDED = object()  # for `next` to return
 
@@ -55,22 +58,27 @@ def raising(error: Exception) -> Steps[None]:
 
 
 def together(bodies: list[Steps[None]]) -> Steps[None]:
-    """Steps several bodies as one, first in the order given. They may not yield a `Nap` or a `Signal`."""
+    """Steps several bodies as one. They may not yield a `Nap` or a `Signal`.
+
+    Its first step is the first step of each, in the order given.
+    """
     states: dict[Steps[None], Any] = dict.fromkeys(bodies)
     stuck: tuple[Any, ...] = ELSEWHERE
-    try:
-        while states:
-            moved = changed = False
-            for body, before in list(states.items()):
-                state = states[body] = next(body, ENDED)
-                if state is ENDED:
-                    del states[body]
-                moved |= state is None or state is ENDED
-                changed |= state is not before
-            if states and changed:
+    pause_at = math.inf
+    while states:
+        moved = changed = False
+        for body, before in list(states.items()):
+            state = states[body] = next(body, ENDED)
+            if state is ENDED:
+                del states[body]
+            changed |= state is not before
+            if state is None or state is ENDED:
+                moved = True
+                if monotonic() > pause_at:
+                    yield
+                    pause_at = monotonic() + STEP
+        if states:
+            if changed:
                 stuck = tuple([link for state in states.values() for link in state or ()])
-            if states:
-                yield None if moved else stuck
-    finally:
-        for body in states:
-            body.close()
+            yield None if moved else stuck
+            pause_at = monotonic() + STEP

@@ -4,6 +4,8 @@ import asyncio
 import contextlib
 import os
 import socket
+import threading
+import weakref
 
 import numpy as np
 import pytest
@@ -136,3 +138,52 @@ def test_memory_that_its_owner_has_reused_is_no_success(ranks, kind):
     assert isinstance(error, pgcomm.PeerError) and error.ranks == [0]
     sender.tell()
     sender.result()
+
+
+async def fail_with_a_temporary_on_loan(g):
+    x = np.ones(2**14)
+    await g.exchange(send=[(x, (g.rank + 1) % 3)], recv=[(x.copy(), (g.rank - 1) % 3)])  # opens the links
+    if g.rank == 2:
+        await g.send(np.ones(1), 0)
+    if g.rank:
+        await g.store.get("never")
+    temporary, recall, alive_at_recall = x * 2, g._engine.seal.recall, []
+    reference = weakref.ref(temporary)
+    g._engine.seal.recall = lambda: (alive_at_recall.append(reference() is not None), recall())
+    work = g.exchange(send=[(temporary, 1)], recv=[(x, 2)])
+    del temporary
+    with pytest.raises(pgcomm.MismatchError):
+        await work
+    assert alive_at_recall[0] and reference() is None
+    await g.barrier()
+
+
+def test_what_is_lent_lives_until_it_is_recalled(ranks):
+    for error in ranks(3).errors(fail_with_a_temporary_on_loan):
+        assert isinstance(error, pgcomm.MismatchError)
+
+
+async def reads_between_turns(g, together):
+    arrays = [np.zeros(STRIDE, np.uint8) for _ in range(40)]
+    if g.rank == 0:
+        return await asyncio.gather(*(g.send(array, 1) for array in arrays), g.send(np.ones(1), 1, tag=1))
+    await g.recv(np.ones(1), 0, tag=1)  # by now all the offers are here
+    read, counts, loop_thread = Borrower.read, [0], threading.current_thread()
+
+    def counting(*arguments):
+        counts[-1] += threading.current_thread() is loop_thread
+        return read(*arguments)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Borrower, "read", counting)
+        pairs = [(array, 0) for array in arrays]
+        works = asyncio.gather(*([g.exchange(recv=pairs)] if together else [g.recv(*pair) for pair in pairs]))
+        while not works.done():
+            counts.append(0)
+            await asyncio.sleep(0)
+    return max(counts)
+
+
+@pytest.mark.parametrize("together", [False, True])
+def test_many_large_receives_leave_the_loop_its_turns(ranks, together):
+    assert ranks(2).run(reads_between_turns, together)[1] < 20

@@ -17,7 +17,7 @@ def ones(shape=4, dtype="f"):
 
 
 def many(last):
-    return [*ones((50, 4096)), ones(last)]
+    return [*np.ones((50, 4096)), np.ones(last)]
 
 
 # The field, what most ranks call, and what the odd one calls.

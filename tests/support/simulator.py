@@ -14,6 +14,7 @@ import numpy as np
 
 from pgcomm._arrays import HostArray, element_of
 from pgcomm._host.collectives import Collectives
+from pgcomm._host.pair import collectives_for
 from pgcomm._host.reductions import reduction_of
 from pgcomm._host.topology import Topology
 from pgcomm._links.link import BYTE, Link
@@ -112,7 +113,7 @@ class _World:
         bodies = {}
         for rank in range(self.running):
             wire = Wire("", ranks, rank, functools.partial(self._open, rank))
-            bodies[rank] = body(Collectives(wire, Topology(self.machines, rank)))
+            bodies[rank] = body(collectives_for(wire, Topology(self.machines, rank)))
         while True:
             awake, self.woken = self.woken, set()
             for rank in awake:

@@ -49,7 +49,7 @@ class View(NamedTuple):
     def as_bytes(self) -> "View | None":
         """The same memory as flat bytes, if its elements lie there in order, as they travel."""
         data = self.data
-        if not data.flags.c_contiguous or not (data.dtype.isnative or self.owner.element.kind == "V"):
+        if not data.flags.c_contiguous or not (data.dtype.isnative or self.owner.in_native_order):
             return None
         return View(data.ravel().view(_BYTE), self.owner)
 
@@ -60,7 +60,7 @@ class View(NamedTuple):
 
     def _travelling_dtype(self) -> Any:
         dtype = self.data.dtype
-        return dtype if dtype.isnative or self.owner.element.kind == "V" else dtype.newbyteorder("=")
+        return dtype if dtype.isnative or self.owner.in_native_order else dtype.newbyteorder("=")
 
 
 def copy(target: View, source: View) -> None:

@@ -83,19 +83,25 @@ def settle(works: Iterable[Work[Any]]) -> Script[None]:
     """Wait until the operations of a failed generation are done with their buffers."""
     interruption: BaseException | None = None
     for work in works:
-        try:
-            yield work
-        except Error:
-            pass
-        except (asyncio.CancelledError, KeyboardInterrupt) as error:
-            if error is not work._error:  # which only says that this work was cancelled earlier
+        if not work.done():
+            try:
+                yield work
+            except Error:
+                pass
+            except (asyncio.CancelledError, KeyboardInterrupt) as error:
                 interruption = error
+        with contextlib.suppress(Error, asyncio.CancelledError):
+            work.wait()  # it has ended, and its error now counts as seen
     if interruption is not None:
         raise interruption
 
 
 def label(text: str) -> str:
     return printable(text, LONGEST_LABEL)[:LONGEST_LABEL]
+
+
+def describe(error: BaseException) -> str:
+    return printable(f"{type(error).__name__}: {error}".removesuffix(": "))
 
 
 def all_or_none(group: Group, title: str, script: Script[T]) -> Script[T]:
@@ -105,7 +111,7 @@ def all_or_none(group: Group, title: str, script: Script[T]) -> Script[T]:
     except Error:
         raise
     except BaseException as error:
-        group.abort(f"{title} was stopped by {error!r}")
+        group.abort(f"{title} was stopped by {describe(error)}")
         raise
 
 

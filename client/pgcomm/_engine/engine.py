@@ -23,10 +23,10 @@ from pgcomm import _fork
 from pgcomm._background import Background
 from pgcomm._engine.operation import Lane, Operation
 from pgcomm._errors import Error, ExpelledError, GroupError, restate
-from pgcomm._links.link import Link
+from pgcomm._links.link import CHUNK, Link
 from pgcomm._links.loans import Seal
 from pgcomm._signature import Signature, Site
-from pgcomm._steps import ELSEWHERE, ENDED, Disagreement, LinkFailure, Nap, Signal, Steps, raising
+from pgcomm._steps import ELSEWHERE, ENDED, STEP, Disagreement, LinkFailure, Nap, Signal, Steps, raising
 from pgcomm._work import TURN, Unseen, Work, finished
 
 T = TypeVar("T")
@@ -35,7 +35,6 @@ T = TypeVar("T")
 # ranks than cores, the time goes to the peers that it waits for.
 SPIN = 250
 EAGER_POLLS = 1  # of those, the ones before it begins to give its core away
-AT_CALL = TURN / 8  # no step is begun later than this into a call
 TICK = 0.001  # how soon the background thread notices work that nobody drives
 ALERT = 0.02  # how long it ticks that fast after the last call
 SLOWEST_TICK = 0.2
@@ -109,7 +108,7 @@ class Engine:
     def perform(
         self, lane: Lane, signature: Signature, steps: Steps[Any], site: Site, timeout: float, result: T
     ) -> Work[T] | None:
-        """Run a collective that only uses links, if nothing else is going on. None if something is.
+        """Run a small collective that only uses links, if nothing else is going on. None if something is.
 
         One that ends within the call needs no `Operation`, which would cost as much as a small exchange.
         """
@@ -123,7 +122,7 @@ class Engine:
             self._driven_at = started = monotonic()
             rest, run = steps, self._context.run
             try:
-                while (state := run(next, steps, ENDED)) is None and monotonic() < started + AT_CALL:
+                while (state := run(next, steps, ENDED)) is None and monotonic() < started + STEP:
                     pass
             except Exception as error:
                 rest, state = raising(error), None
@@ -139,7 +138,6 @@ class Engine:
             return operation
         except BaseException as error:  # Ctrl-C, perhaps with a message half sent
             if self._driver.get(None) is steps:
-                steps.close()
                 self._give_up(None, f"was interrupted by {type(error).__name__}")
             raise
         finally:
@@ -175,7 +173,7 @@ class Engine:
         self._post(self._finish_what_can_and_fail, None)
 
     def give_up(self, deed: str) -> None:
-        """End the generation, with this rank at fault, once all that was asked for earlier is done."""
+        """End the generation with this rank at fault, unless a cancel was asked for earlier."""
         self._post(functools.partial(self._give_up, None), deed)
 
     def fail_in_turn(self, error: Error) -> None:
@@ -245,11 +243,15 @@ class Engine:
         if self.failure is not None:
             self._end(operation, self.failure)
             return
-        if not self._enqueue(operation) or operation.bulky:
+        if not self._enqueue(operation):
             return
-        while self._step(operation) and not operation._done and operation.stuck is None:
-            if monotonic() > operation.started + AT_CALL:
-                break
+        # A burst of calls must not copy much, since the loop gets no turn between them.
+        if operation.nbytes <= CHUNK:
+            while self._step(operation) and not operation._done and operation.stuck is None:
+                if monotonic() > operation.started + STEP:
+                    break
+        elif operation.peers is not None:
+            self._step(operation)  # fixes its order among the messages
         if not operation._done:
             self._driven_at = operation.started  # an await may follow at once: leave it to that
 
@@ -298,10 +300,16 @@ class Engine:
                 _give_way()
 
     def _pass(self) -> bool:
-        moved = False
-        for operation in self._running.copy():
+        """Step each operation once. If that takes long, the next pass begins with those left out."""
+        running, moved, until = self._running, False, monotonic() + STEP
+        for operation in running.copy():
             if not operation._done and self._step(operation):
                 moved = True
+                if monotonic() > until:
+                    if operation in running:
+                        after = running.index(operation) + 1
+                        running[:] = running[after:] + running[:after]
+                    break
         return moved
 
     def _step(self, operation: AnyOperation) -> bool:
@@ -311,7 +319,8 @@ class Engine:
             self._end(operation, None, stop.value)
             return True
         except (Disagreement, LinkFailure) as cause:
-            operation.shielded = False
+            # Its traceback holds the body's arrays, which a peer may be reading until they are recalled.
+            operation.shielded, operation.cause = False, cause
             self._hold(operation, cause)
             return True
         except Exception as error:
@@ -363,7 +372,7 @@ class Engine:
             self.seal.recall()
         if not operation.steps.gi_running:  # type: ignore[attr-defined]
             operation.steps.close()
-        operation._value = None
+        operation._value = operation.cause = None
         if operation.cancelled or error is None:
             operation._fail(asyncio.CancelledError())
             return

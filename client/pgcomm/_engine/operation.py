@@ -56,8 +56,10 @@ class Operation(Work[T]):
         "begun",
         "bulky",
         "cancelled",
+        "cause",
         "deadline",
         "lane",
+        "nbytes",
         "peers",
         "seq",
         "shielded",
@@ -91,7 +93,9 @@ class Operation(Work[T]):
         self.peers: Iterable[int] | None = None  # as ranks of the joined group
         self.stuck: Any = None
         self.begun = self.shielded = self.cancelled = False
-        self.bulky = False  # so long that a hop between threads is nothing to it: no caller drives it
+        self.nbytes = 0  # of its host arrays, roughly
+        self.bulky = False  # so long that a hop between threads is nothing to it: its caller does not drive
+        self.cause: Exception | None = None  # why it cannot go on
         # Asked, under the engine's lock, when it is cancelled. True means that the generation is unharmed.
         self.withdraw: Callable[[], bool] | None = None
 

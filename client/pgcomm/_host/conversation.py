@@ -39,6 +39,7 @@ class Part:
         "array",
         "done",
         "flat",
+        "loan",
         "matched",
         "moved",
         "offer",
@@ -58,6 +59,7 @@ class Part:
         self.flat = staging.flat_view(array, BYTE)
         self.moved = 0
         self.matched = self.done = False
+        self.loan: tuple[int, int] | None = None  # the number and address of a message that it may borrow
         self.offer: bytes | None = None  # the offer that it matched, if the data came in it
 
 
@@ -74,7 +76,6 @@ class Conversation:
         self._offered: dict[int, Part] = {}
         self._sending: deque[Part] = deque()
         self._receiving: deque[Part] = deque()
-        self._borrowing: deque[tuple[Part, int, int]] = deque()  # with its number and address
         self._lent = 0
         self._mid_chunk = False
         self._expected: dict[int, deque[Part]] = {}
@@ -147,13 +148,26 @@ class Conversation:
         # A peer that has all it needs may leave, so a finished part must not look for more.
         if not part.done and self._read(link):
             moved = True
-        if self._borrowing:
-            self._borrow(link)
-            return True
         if self._offered and (lent := link.lent()) != self._lent:
             self._lent = lent
             return True  # the peer is reading, so its acceptance is worth staying awake for
         return moved
+
+    def borrow(self, part: Part) -> None:
+        """Read some more of the part's loan. Accept once all is read, or nothing more can be."""
+        link, flat = self.link, part.flat
+        assert link is not None and flat is not None and part.loan is not None
+        (number, address), count = part.loan, min(flat.size - part.moved, STRIDE)
+        if address and link.borrow([(address + part.moved, address_of(flat) + part.moved, count)]):
+            part.moved += count
+            if part.moved < flat.size:
+                return
+        else:
+            self._receiving.append(part)
+        part.loan = None
+        acceptance = np.frombuffer(_ACCEPTANCE.pack(number, part.moved), BYTE)
+        self._letters.append((_ACCEPT, acceptance, part if part.moved == flat.size else None))
+        self._write(link)
 
     def listen(self) -> bool:
         """Take in at most one message. True if there was one."""
@@ -212,29 +226,13 @@ class Conversation:
             ours = (part.signature.fields, describe_site(*part.site))
             raise Disagreement(self._wire.ranks[self._peer], ours, theirs)
         if number:
-            self._borrowing.append((part, number, address))
+            part.loan = number, address
+            self._wake(part)
         else:
             assert part.flat is not None
             part.flat[...] = np.frombuffer(offer, BYTE)[data_at:]
             part.offer = offer
             self._finish(part)
-
-    def _borrow(self, link: Link) -> None:
-        part, number, address = self._borrowing[0]
-        assert part.flat is not None
-        count = min(part.flat.size - part.moved, STRIDE)
-        if read := address and link.borrow(
-            [(address + part.moved, address_of(part.flat) + part.moved, count)]
-        ):
-            part.moved += count
-        whole = part.moved == part.flat.size
-        if whole or not read:
-            self._borrowing.popleft()
-            acceptance = np.frombuffer(_ACCEPTANCE.pack(number, part.moved), BYTE)
-            self._letters.append((_ACCEPT, acceptance, part if whole else None))
-            if not whole:
-                self._receiving.append(part)
-            self._write(link)
 
     def _advance(self, parts: deque[Part], flat: HostArray, count: int | None) -> bool:
         if count is None:
@@ -246,6 +244,9 @@ class Conversation:
 
     def _finish(self, part: Part) -> None:
         part.done = True
+        self._wake(part)
+
+    def _wake(self, part: Part) -> None:
         if self._napping and (nap := self._napping.pop(part, None)):
             nap.end()
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from pgcomm._host import staging
 from pgcomm._host.conversation import Conversation, Part
-from pgcomm._links.link import BYTE, Link
+from pgcomm._links.link import BYTE, CHUNK, Link
 from pgcomm._links.wire import Wire
 from pgcomm._signature import Site
 from pgcomm._steps import ELSEWHERE, LinkFailure, Steps, together
@@ -46,7 +46,11 @@ class Mailbox:
                     part.flat = staging.blank(part.array, BYTE)
                 conversation.expect(part)
             while not part.done:
-                if conversation.pump(part):
+                if part.loan is not None:
+                    if part.array.data.nbytes > CHUNK or not may_nap:
+                        yield  # within the call, only a lone part may copy, and only a little
+                    conversation.borrow(part)
+                elif conversation.pump(part):
                     if not part.done:
                         yield
                 elif may_nap and (nap := conversation.nap(part)):

@@ -15,7 +15,11 @@ from pgcomm._steps import Steps
 _QUICK = 16 * 1024
 
 
-class Pair(Collectives):
+def collectives_for(wire: Wire, topology: Topology) -> Collectives:
+    return (_Pair if wire.size == 2 else Collectives)(wire, topology)
+
+
+class _Pair(Collectives):
     def __init__(self, wire: Wire, topology: Topology) -> None:
         super().__init__(wire, topology)
         self._rank, self._peer = wire.rank, 1 - wire.rank

@@ -38,8 +38,7 @@ def flat(data: HostArray, dtype: np.dtype[Any]) -> HostArray:
 def flat_view(array: Array, dtype: np.dtype[Any]) -> HostArray | None:
     """The array's own memory as one dimension of `dtype`, if its elements lie in row-major order."""
     data: HostArray = array.data
-    in_order = data.flags.c_contiguous and (data.dtype.isnative or array.element.kind == "V")
-    return flat(data, dtype) if in_order else None
+    return flat(data, dtype) if data.flags.c_contiguous and array.in_native_order else None
 
 
 def blank(array: Array, dtype: np.dtype[Any]) -> HostArray:
@@ -68,5 +67,5 @@ def unpack(packed: HostArray, array: Array) -> Steps[None]:
 
 def _shaped(packed: HostArray, array: Array) -> HostArray:
     dtype = array.data.dtype
-    native = dtype if dtype.isnative or array.element.kind == "V" else dtype.newbyteorder("=")
+    native = dtype if array.in_native_order else dtype.newbyteorder("=")
     return np.ndarray(array.data.shape, native, packed)

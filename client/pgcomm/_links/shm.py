@@ -20,6 +20,7 @@ from pgcomm import _memfd
 from pgcomm._arrays import HostArray, address_of
 from pgcomm._links.link import BYTE, CHUNK, STRIDE, Link
 from pgcomm._links.loans import Borrower, Piece, Seal
+from pgcomm._log import log
 from pgcomm._steps import Disagreement, LinkFailure
 
 SLOTS = 4
@@ -201,6 +202,7 @@ class ShmLink(Link):
         if ours[_FORBIDDEN] or not _ORDERED or 2 * slow > total:
             return False
         if not self._borrower.read(pieces, theirs[_SEAL_AT], theirs[_SEAL]):
+            log.debug("cannot read the memory of rank %d, so its arrays are copied twice", self.peer)
             ours[_FORBIDDEN] = 1
             return False
         ours[_BORROWED] += total

@@ -28,6 +28,23 @@ def test_receivers_in_place_or_not_get_every_kind_of_array(ranks):
     ranks(4).run(every_kind_of_receiver)
 
 
+async def views_of_one_buffer(g):
+    def views(flat):
+        return {"flat": flat, "first": flat[:4], "odd": flat[1::2]}
+
+    wanted = np.arange(8.0)
+    ours = views(wanted * (g.rank == 0))
+    await pgcomm.broadcast_state(g, ours)
+    assert_same(ours, views(wanted))
+    with pytest.raises(ValueError, match="overlap"):
+        g.broadcast_many(list(ours.values()), root=1 - g.rank)
+    await g.broadcast_many([ours["flat"][::2], ours["odd"]])
+
+
+def test_a_state_may_overlap_itself_where_a_list_may_not(ranks):
+    ranks(2).run(views_of_one_buffer)
+
+
 def state(value, **changes):
     arrays = {"a": np.full(3, value), "b": np.full(3, value), "c": np.full((2, 3), value)}
     return {name: array for name, array in (arrays | changes).items() if array is not None}

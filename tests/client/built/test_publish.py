@@ -330,6 +330,8 @@ async def test_misuse_is_named_and_closing_leaves_nothing(url, job):
             await update.receive()
         assert (await pushing).delivered == ["a"]
         waiting = asyncio.create_task(anext(updates, "ended"))
+        with pytest.raises(TypeError, match="'w': expected"):
+            await publisher.push({"w": [1, 2]})  # and is offered to nobody
     assert await waiting == "ended"
     with pytest.raises(pgcomm.Error, match="closed"):
         await publisher.push({})

@@ -40,6 +40,7 @@ class Audience:
         self.board = board
         self.group: Group | None = None
         self.delivery: Delivery | None = None
+        self._closed = False
         self._seat = seat
         self._store = store
         self._group_name: str | None = None
@@ -59,6 +60,7 @@ class Audience:
         return cls(board, seat, store)
 
     async def close(self) -> None:
+        self._closed = True
         try:
             await self.disband(None if self.delivery is None else Error("the publisher was closed"))
             await leave(self._store)
@@ -180,7 +182,7 @@ class Audience:
         self._versions = known | dict.fromkeys(delivery.delivered, delivery.version)
         self.delivery = None
         resting = Offer(None, self._group_name, [])
-        if not self._store._closed:
+        if not self._closed:
             self._store.set(self.board.offer_key, _objects.encode(resting), ephemeral=True)
 
     async def disband(self, error: BaseException | None = None) -> None:

@@ -14,6 +14,7 @@ from urllib.parse import quote, unquote
 
 from pgcomm import _objects, _settings
 from pgcomm._background import Opening
+from pgcomm._built.script import describe
 from pgcomm._errors import Error, JoinError, restate
 from pgcomm._group import Group, join
 from pgcomm._settings import seconds, text
@@ -109,9 +110,11 @@ def short(value: object, name: str) -> str:
 
 async def leave(opened: Group | Store | None, error: BaseException | None = None) -> None:
     """Close something whose failure, if any, has been dealt with. A group's peers are told of `error`."""
+    if isinstance(opened, Group) and error is not None:
+        opened.abort(describe(error))
     if opened is not None:
         with contextlib.suppress(Error):
-            await opened._exit(error)
+            await opened.close()
 
 
 async def unless(alarm: Awaitable[object], wanted: Awaitable[T]) -> T | None:

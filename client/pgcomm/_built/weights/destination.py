@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from pgcomm._arrays import Array
+from pgcomm._arrays import Array, any_overlap
 from pgcomm._built import memory
 from pgcomm._built.memory import View
 from pgcomm._built.script import Script
@@ -28,6 +28,14 @@ class Destination:
         self._arrays = dict(into or {})
         self._expected = dict.fromkeys(self._arrays)
         self._tied = ties(self._arrays)
+        # Such as a flat buffer and views of it. Those must be written one by one.
+        self.overlapping = any_overlap(
+            [
+                each.data
+                for name, each in self._arrays.items()
+                if each.device == "cpu" and name not in self._tied
+            ]
+        )
         self._twins_to_come: Counter[str] = Counter()
         candidates = [like] if into is None else self._arrays.values()
         self.some_gpu_array = next((each for each in candidates if each and each.device != "cpu"), None)
@@ -40,6 +48,8 @@ class Destination:
         misfits = map(self._misfit_in_place, entries) if self.in_place else self._misfits_of_new(entries)
         if misfit := next(filter(None, misfits), None):
             return misfit
+        # A stream sends each of two tied arrays.
+        self.overlapping |= bool(self._tied) and not whole
         for entry in entries:
             self._expected.pop(entry.name, None)
         if last and self._expected:

@@ -178,14 +178,15 @@ class Inflow(Flow):
         yield from ()
         parcel, destination = self.parcels[number], self._destination
         if number >= self.done:
-            return _lay_out(parcel, [_view(destination.array_for(part.entry), part) for part in parcel.parts])
+            targets = [_view(destination.array_for(part.entry), part) for part in parcel.parts]
+            return _lay_out(parcel, targets, destination.overlapping)
         # It is sent again for another receiver, and ours may be in use by now.
         if parcel.device == "cpu":
             return _Buffers([View.scratch(part.nbytes, None) for part in parcel.parts], [])
         return _Buffers([View.scratch(parcel.nbytes, destination.some_gpu_array)], [])
 
 
-def _lay_out(parcel: Parcel, views: list[View]) -> _Buffers:
+def _lay_out(parcel: Parcel, views: list[View], stage_all: bool = False) -> _Buffers:
     if parcel.device != "cpu":
         if not views[1:] and (own := views[0].as_bytes()):
             return _Buffers([own], [])
@@ -194,7 +195,7 @@ def _lay_out(parcel: Parcel, views: list[View]) -> _Buffers:
         return _Buffers([staging], list(zip(views, slots, strict=True)))
     buffers, staged = [], []
     for view in views:
-        if not (own := view.as_bytes() if view.owner.device == "cpu" else None):
+        if not (own := view.as_bytes() if view.owner.device == "cpu" and not stage_all else None):
             own = View.scratch(view.data.nbytes, None)
             staged.append((view, own.slot(0, view)))
         buffers.append(own)

@@ -1,7 +1,7 @@
 """The trainer's side of weight sync between programs."""
 
 import itertools
-from collections.abc import AsyncIterable, Coroutine
+from collections.abc import AsyncIterable, Coroutine, Mapping
 from time import monotonic
 from typing import Any, NamedTuple
 
@@ -33,6 +33,7 @@ class Publisher:
     def __init__(self, audience: Audience) -> None:
         self._audience = audience
         self._pushes = 0
+        self._outline: list[tuple[str, type]] | None = None  # of the last state that was pushed
         self._closed = False
 
     def subscribers(self, at_least: int = 0, *, timeout: float | None = None) -> Work[dict[str, Any]]:
@@ -83,12 +84,16 @@ class Publisher:
         version = _objects.decode(_objects.encode(self._pushes + 1 if version is None else version))
         delivery = Delivery(version, self._patience(timeout))
         push = _Push(audience, delivery, Batches(state), Meter(progress))
+        outline = (
+            [(name, type(array)) for name, array in state.items()] if isinstance(state, Mapping) else None
+        )
         if audience.delivery is not None:
             raise ValueError("the previous push has not ended: a publisher makes one at a time")
         audience.delivery = delivery
         self._pushes += 1
         try:
-            yield from push.send()
+            yield from push.send(outline is not None and outline == self._outline)
+            self._outline = outline
         except GeneratorExit:
             raise
         except BaseException as error:
@@ -113,10 +118,10 @@ class _Push:
         self._time_left = self._deadline = 0.0
         self._done_when_formed = 0
 
-    def send(self) -> Script[None]:
+    def send(self, familiar: bool) -> Script[None]:
         delivery = self._delivery
-        if self._batches.whole and self._audience.group is not None:
-            yield from self._healthy_group()  # first, so that both sides inspect their arrays at one time
+        if familiar:  # so it will hardly be refused, and both sides may inspect their arrays at one time
+            yield from self._healthy_group()
         for number in itertools.count():
             batch = yield from self._batches.take()
             if self._batches.whole:
