@@ -187,7 +187,7 @@ def overlap(first: HostArray, second: HostArray) -> bool:
 
 
 def any_overlap(arrays: Iterable[HostArray]) -> bool:
-    spans = []
+    spans: list[tuple[int, int, int, HostArray]] = []
     for array in arrays:
         if array.flags.c_contiguous:
             start = address_of(array)

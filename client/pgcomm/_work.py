@@ -139,13 +139,8 @@ class Work(Coroutine[Any, Any, T], Generic[T]):
         try:
             if monotonic() > _turn.ends:
                 yield from self._next_turn()
-            while not self._done and self._advance(_turn.ends):
-                # While the loop has little else to do, staying on its thread saves two wake-ups.
-                used = thread_time()
-                yield from self._next_turn()
-                if thread_time() - used > LITTLE_ELSE or monotonic() > _turn.ends:
-                    self._hand_over()
-                    break
+            if not self._done:
+                yield from self._drive()
             if not self._done:
                 yield from self._sleep()
         except asyncio.CancelledError:
@@ -157,6 +152,19 @@ class Work(Coroutine[Any, Any, T], Generic[T]):
             self._abandon(error)
             raise
         return self._deliver()
+
+    def _drive(self) -> Generator[Any, None, None]:
+        """While the loop has little else to do, staying on its thread saves two wake-ups."""
+        while monotonic() < _turn.ends:  # or other tasks have used this turn up
+            if not self._advance(_turn.ends):
+                return
+            used = thread_time()
+            yield from self._next_turn()
+            if self._done:
+                return
+            if thread_time() - used > LITTLE_ELSE:
+                break
+        self._hand_over()
 
     @staticmethod
     def _next_turn() -> Generator[Any, None, None]:

@@ -105,7 +105,7 @@ def test_large_messages_send_the_least_bytes(operation, size):
     block = 256 * KIB
     counts = count(operation, hosts(size), size * block, mirrored=size > 100)
     assert counts.sent == counts.received == passes(operation) * (size - 1) * block
-    if operation == "all_to_all":
+    if operation == "all_to_all" or size == 2:
         assert (counts.rounds, counts.links) == (1, size - 1)
     else:
         assert (counts.rounds, counts.links) == (passes(operation) * (size - 1), min(size - 1, 2))
