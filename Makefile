@@ -9,7 +9,7 @@ demo: .venv-demo/.installed
 	.venv-demo/bin/pgcomm run -n 4 examples/train_digits.py
 
 test: lint system-packages
-	.venv/bin/pytest -n 2 --dist worksteal $(ARGS)
+	.venv/bin/pytest -n 3 --dist worksteal $(ARGS)
 
 lint: .venv/.installed
 	.venv/bin/ruff check .

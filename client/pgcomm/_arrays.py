@@ -36,7 +36,7 @@ def element_of(dtype: np.dtype[Any]) -> Element:
     if dtype.name == BFLOAT16.name:
         return BFLOAT16
     if dtype.kind in "biufc" and issubclass(dtype.type, np.number | np.bool_):
-        return Element(dtype.name, dtype.kind, dtype.newbyteorder("="))
+        return Element(dtype.name, dtype.kind, np.dtype(dtype.type))
     return Element(str(dtype), "V", np.dtype((np.void, dtype.itemsize)))
 
 

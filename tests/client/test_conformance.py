@@ -53,8 +53,20 @@ class Torch(Library):
         return array.detach().numpy()
 
 
+def with_subnormals_flushed(g):
+    import torch
+
+    least = np.ones(2**15, np.uint16)
+    torch.set_flush_denormal(True)
+    g.all_reduce(least.view("e"))
+    torch.set_flush_denormal(False)
+    assert (least == g.size).all()
+
+
 def test_torch(ranks):
-    assert ranks(2).run(conform, range(300), Torch())[0] == {*REDUCING, *MOVING}
+    group = ranks(2)
+    assert group.run(conform, range(300), Torch())[0] == {*REDUCING, *MOVING}
+    group.run(with_subnormals_flushed)
 
 
 async def awkward_floats(g):
@@ -89,7 +101,8 @@ async def half_precision(g):
 
     everything = np.arange(2**16, dtype=np.uint16)
     modest = np.tile(everything[everything & 0x7FFF < 0x5B00], 8).view("e")  # no product of these overflows
-    for values in (everything.view(BFLOAT16), everything.view("e"), modest):
+    summable = np.tile(everything[everything & 0x7FFF < 0x7800], 8).view("e")
+    for values in (everything.view(BFLOAT16), everything.view("e"), modest, summable):
         operands = [np.random.default_rng(rank).permutation(values) for rank in range(2)]
         for op, oracle in [("sum", np.add), ("prod", np.multiply)]:
             result = await g.all_reduce(operands[g.rank].copy(), op)

@@ -87,6 +87,27 @@ def ring_all_gather(wire: Wire, team: Team, blocks: Sequence[HostArray]) -> Step
         yield from move(wire, following, blocks[team.index - back], preceding, blocks[team.index - back - 1])
 
 
+def direct_reduce_scatter(
+    wire: Wire, team: Team, blocks: Sequence[HostArray], target: HostArray, fold: Fold
+) -> Steps[None]:
+    """As the ring, in one round and with a link to each member."""
+    index, distances = team.index, range(1, team.size)
+    return _duplex(
+        (contribute(wire, team.at(each), blocks[(index + each) % team.size], fold) for each in distances),
+        (
+            absorb(wire, team.at(-each), target if each > 1 else blocks[index], target, fold)
+            for each in distances
+        ),
+    )
+
+
+def direct_all_gather(wire: Wire, team: Team, blocks: Sequence[HostArray]) -> Steps[None]:
+    """As the ring, in one round. The peers may borrow this member's block in any order."""
+    index, distances = team.index, range(1, team.size)
+    sends = [send(wire, team.at(each), blocks[index]) for each in distances]
+    return together(sends + [receive(wire, team.at(-each), blocks[index - each]) for each in distances])
+
+
 def halving_reduce_scatter(wire: Wire, team: Team, data: HostArray, fold: Fold) -> Steps[HostArray]:
     """The bytes of a ring in log N rounds, for any N: `doubling_all_gather` backwards.
 

@@ -35,6 +35,10 @@ class Collectives:
         self._few = FEW if topology.one_machine else FEW_APART
         # Within a machine a block should stay in the cache. Over a network it should cover the latency.
         self._block = 4 * CHUNK if topology.one_machine else 8 * CHUNK
+        # Ranks may share cores, and then each round of a ring waits until every one of them has had a turn.
+        direct = topology.one_machine and 2 < wire.size <= FEW
+        self._scatter_sums = algorithms.direct_reduce_scatter if direct else algorithms.ring_reduce_scatter
+        self._gather_blocks = algorithms.direct_all_gather if direct else algorithms.ring_all_gather
         self._binomial_tree = functools.lru_cache(8)(topology.everyone.binomial_tree)
 
     def all_reduce(self, source: HostArray, target: HostArray, reduction: Reduction) -> Steps[None]:
@@ -80,12 +84,12 @@ class Collectives:
             blocks = split(target[span], team.size)
             own = blocks[team.index]
             sources = blocks if source is target else split(source[span], team.size)
-            yield from algorithms.ring_reduce_scatter(self.wire, team, sources, own, reduction.fold)
+            yield from self._scatter_sums(self.wire, team, sources, own, reduction.fold)
             if teams[1:]:
                 yield from self._ring_all_reduce(teams[1:], own, own, reduction)
             else:
                 self._finish(own, reduction)
-            yield from algorithms.ring_all_gather(self.wire, team, blocks)
+            yield from self._gather_blocks(self.wire, team, blocks)
 
     def reduce(
         self, source: HostArray, target: HostArray | None, reduction: Reduction, root: int
@@ -113,9 +117,7 @@ class Collectives:
         else:
             for span in spans(target.size, self._block // target.itemsize):
                 blocks = [rows[member, span] for member in team.members]
-                yield from algorithms.ring_reduce_scatter(
-                    self.wire, team, blocks, target[span], reduction.fold
-                )
+                yield from self._scatter_sums(self.wire, team, blocks, target[span], reduction.fold)
                 self._finish(target[span], reduction)
 
     def broadcast(self, data: HostArray, root: int) -> Steps[None]:
@@ -157,7 +159,7 @@ class Collectives:
         if self._ring_is_slow(team, sum(map(len, blocks))):
             yield from algorithms.doubling_all_gather(self.wire, team, blocks)
         else:
-            yield from algorithms.ring_all_gather(self.wire, team, blocks)
+            yield from self._gather_blocks(self.wire, team, blocks)
         yield from copy(source, targets[self.wire.rank])
 
     def gather(self, source: HostArray, rows: HostArray | None, root: int) -> Steps[None]:

@@ -11,6 +11,8 @@ import numpy as np
 from pgcomm._arrays import HostArray
 
 _WORTH_MANY_PASSES = 4096  # elements
+_FITS_THE_CACHE = 2**15  # elements, with their temporaries
+_TINY = np.uint32(1).view(np.float32)
 _FLOAT16_OVERFLOWS = 65520.0
 
 
@@ -23,9 +25,38 @@ def fold_wide(
     if out.dtype.kind == "f" and out.size < _WORTH_MANY_PASSES:
         fold(first, second, out)
         return
-    wide = widen(first)
-    fold(wide, widen(second), wide)
-    narrow(wide, out)
+    for start in range(0, out.size, _FITS_THE_CACHE):
+        span = slice(start, start + _FITS_THE_CACHE)
+        if fold is np.add and out.dtype.kind == "f" and _add_scaled(first[span], second[span], out[span]):
+            continue
+        wide = widen(first[span])
+        fold(wide, widen(second[span]), wide)
+        narrow(wide, out[span])
+
+
+def _add_scaled(first: HostArray, second: HostArray, out: HostArray) -> bool:
+    """Add float16 without converting: moved into a float32's fields, its bits are its value over 2**112.
+
+    False if that would be wrong: near overflow, with a NaN, or where subnormal numbers are flushed to zero.
+    """
+    operands = first.view(np.int16), second.view(np.int16)
+    if any((each & 0x7FFF).max() >= 0x7800 for each in operands) or not (_TINY + _TINY).view(np.uint32):
+        return False
+    bits, spare = (each.astype(np.int32).view(np.uint32) for each in operands)
+    for each in (bits, spare):
+        each <<= 13
+        each &= 0x8FFFFFFF
+    np.add(bits.view(np.float32), spare.view(np.float32), bits.view(np.float32))
+    np.right_shift(bits, 13, spare)  # round to the nearest even
+    spare &= 1
+    spare += 0xFFF
+    bits += spare
+    np.right_shift(bits, 16, spare)
+    spare &= 0x8000
+    bits >>= 13
+    bits |= spare
+    out.view(np.uint16)[...] = bits
+    return True
 
 
 def widen(data: HostArray) -> HostArray:

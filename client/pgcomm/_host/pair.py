@@ -29,7 +29,8 @@ class _Pair(Collectives):
         if reduction.exact and not reduction.averages:
             if source.nbytes <= _QUICK:
                 return swap(self.wire, peer, source, target, reduction.fold, peer == 1)
-            if reduction.cheap:  # so adding everything twice costs less than a second exchange
+            # Adding everything on both sides saves an exchange, but TCP moves long messages faster unadded.
+            if reduction.cheap and (self.topology.one_machine or source.nbytes <= 4 * CHUNK):
                 return combine(self.wire, peer, source, peer, source, target, reduction.fold, peer == 1)
         return super().all_reduce(source, target, reduction)
 

@@ -15,7 +15,7 @@ from pgcomm._links.link import BYTE, CHUNK, Link
 from pgcomm._steps import Disagreement, LinkFailure
 
 _HEAD = struct.Struct("<QQ")  # stamp, size
-_POURED = 2 * CHUNK
+_POURED = 8 * CHUNK
 _READ_AHEAD = 16 * 1024  # a small message comes in one call with its head; a large one is not copied twice
 
 
