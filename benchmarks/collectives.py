@@ -271,7 +271,7 @@ def parse(options: list[str]) -> argparse.Namespace:
     add("--peers", type=names_from(PEERS), default="all", metavar="NAME,...", help=" or ".join(PEERS))
     add("--tcp", action="store_true", help="no shared memory; leaves MPICH out, and gloo never uses any")
     add("--seconds", type=seconds, default=1.5, help="time for each row (default: %(default)s)")
-    add("--survey", action="store_true", help="the rows of docs/performance.md, in about five minutes")
+    add("--survey", action="store_true", help="the rows of docs/performance.md, in about four minutes")
     add("--plot", type=Path, metavar="FILE", help="also draw time against size, as .png or .svg")
     add("--as-rank", type=Path, help=argparse.SUPPRESS)  # the folder that the ranks share
     args = parser.parse_args(options)
