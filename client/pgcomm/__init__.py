@@ -20,7 +20,8 @@ from pgcomm._errors import (
     StoreTimeout,
     TransportError,
 )
-from pgcomm._group import Group, Member, join
+from pgcomm._group import Group, Member
+from pgcomm._join import join
 from pgcomm._launchers import local_rank
 from pgcomm._mesh import Mesh
 from pgcomm._store import Change, Store, connect

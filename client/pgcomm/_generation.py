@@ -7,8 +7,9 @@ from collections.abc import Awaitable, Callable, Sequence
 from time import monotonic
 from typing import Any, TypeVar
 
-from pgcomm._engine.engine import AnyOperation, Engine
+from pgcomm._engine.engine import Engine
 from pgcomm._engine.operation import Lane
+from pgcomm._engine.stepper import AnyOperation
 from pgcomm._errors import (
     Error,
     GroupTimeout,

@@ -85,3 +85,9 @@ def text(value: object, name: str) -> str:
     except UnicodeEncodeError:
         raise ValueError(f"{name} must be valid Unicode, not {value!r}") from None
     return str(value)
+
+
+def short_name(value: object, name: str) -> str:
+    if len(checked := text(value, name)) > 200:
+        raise ValueError(f"{name} has {len(checked)} characters: keep it to 200")
+    return checked

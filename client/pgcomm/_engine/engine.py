@@ -1,4 +1,4 @@
-"""Steps the operations of one generation.
+"""Decides which thread steps the operations of one generation, and when.
 
 A hop between threads costs more than a small collective, so the caller's thread drives: briefly at the
 call, and then while it waits. The background thread takes over what is left, and sleeps on the links'
@@ -15,18 +15,18 @@ import operator
 from collections import deque
 from collections.abc import Callable
 from time import monotonic
-from typing import Any, Protocol, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
 from pgcomm import _fork
 from pgcomm._background import Background
 from pgcomm._engine.operation import Lane, Operation
-from pgcomm._errors import Error, ExpelledError, GroupError, restate
+from pgcomm._engine.stepper import AnyOperation, Stepper, Supervisor
+from pgcomm._errors import Error
 from pgcomm._links.link import CHUNK, Link
-from pgcomm._links.loans import Seal
 from pgcomm._signature import Signature, Site
-from pgcomm._steps import ELSEWHERE, ENDED, STEP, Disagreement, LinkFailure, Nap, Signal, Steps, raising
+from pgcomm._steps import ENDED, STEP, Steps, raising
 from pgcomm._work import TURN, Unseen, Work, finished
 
 T = TypeVar("T")
@@ -38,41 +38,19 @@ EAGER_POLLS = 1  # of those, the ones before it begins to give its core away
 TICK = 0.001  # how soon the background thread notices work that nobody drives
 ALERT = 0.02  # how long it ticks that fast after the last call
 SLOWEST_TICK = 0.2
-REVIEW = 0.05  # how often deadlines are looked at
 
 _give_way = ctypes.CDLL(None).sched_yield  # unlike os.sched_yield in Python 3.11, this frees the GIL
 _stuck_on_links = operator.attrgetter("stuck")
 
-AnyOperation = Operation[Any]
 
-
-class Supervisor(Protocol):
-    """Decides what trouble means. Called by whichever thread drives, so it must not block."""
-
-    def trouble(self, operation: AnyOperation, cause: Disagreement | LinkFailure | TimeoutError) -> None:
-        """The operation cannot go on. It stays pending until `Engine.fail` brings the verdict."""
-
-    def gave_up(self, operation: AnyOperation | None, deed: str) -> Error:
-        """This rank ends the generation. Returns the error for its other operations."""
-
-    def waiting(self, operations: list[AnyOperation], now: float) -> None:
-        """These have started and not ended. Called every so often, and once more when there are none."""
-
-
-class Engine:
+class Engine(Stepper):
     def __init__(self, background: Background, supervisor: Supervisor) -> None:
-        self.failure: Error | None = None
-        self.failed = False  # and what could still finish has had its chance
-        self.unseen: Unseen | None = None
-        self.seal = Seal()
+        super().__init__(supervisor)
         self._background = background
-        self._supervisor = supervisor
         self._driver: dict[None, object] = {}  # a lock that Ctrl-C cannot leave taken
         self._inbox: deque[tuple[Callable[[Any], object], Any]] = deque()
-        self._pending: dict[AnyOperation, None] = {}
-        self._running: list[AnyOperation] = []
-        self._called_at = self._driven_at = self._review_at = 0.0
-        self._alert = self._reviewed_some = self._out_of_time = False
+        self._called_at = self._driven_at = 0.0
+        self._alert = self._out_of_time = False
         self._idle_polls = 0
         self._watched: list[Link] = []
         self._timer: asyncio.TimerHandle | None = None
@@ -83,13 +61,6 @@ class Engine:
         _fork.tell_in_child(self)
 
     # From any thread
-
-    def pending(self) -> list[AnyOperation]:
-        return list(self._pending)
-
-    def started(self) -> list[AnyOperation]:
-        """The pending operations that do not queue behind another."""
-        return [operation for operation in self.pending() if operation.begun]
 
     def submit(self, operation: AnyOperation) -> None:
         try:
@@ -134,6 +105,7 @@ class Engine:
             self._pending[operation] = None
             self._called_at = started
             self._enqueue(operation)
+            self._idle_polls = 0
             self._be_alert()
             return operation
         except BaseException as error:  # Ctrl-C, perhaps with a message half sent
@@ -245,6 +217,7 @@ class Engine:
             return
         if not self._enqueue(operation):
             return
+        self._idle_polls = 0
         # A burst of calls must not copy much, since the loop gets no turn between them.
         if operation.nbytes <= CHUNK:
             while self._step(operation) and not operation._done and operation.stuck is None:
@@ -254,25 +227,6 @@ class Engine:
             self._step(operation)  # fixes its order among the messages
         if not operation._done:
             self._driven_at = operation.started  # an await may follow at once: leave it to that
-
-    def _enqueue(self, operation: AnyOperation) -> bool:
-        """True if it need not wait for another."""
-        if operation.peers is None:
-            lane = operation.lane
-            operation.seq = lane.next_seq
-            lane.next_seq += 1
-            lane.queue.append(operation)
-            if len(lane.queue) > 1:
-                return False
-        self._start(operation)
-        self._idle_polls = 0
-        return True
-
-    def _start(self, operation: AnyOperation) -> None:
-        if operation.seq is not None:
-            operation.lane.wire.stamp = operation.signature.digest + operation.seq
-        operation.begun = True
-        self._running.append(operation)
 
     def _drive(self, job: tuple[AnyOperation | None, float, int]) -> None:
         """Step all that can run, until `awaited` ends, the time is up, or `spin` polls have moved nothing."""
@@ -298,143 +252,6 @@ class Engine:
                 if not any(map(_stuck_on_links, running)):
                     return  # they wait for the background thread, and spinning would only delay it
                 _give_way()
-
-    def _pass(self) -> bool:
-        """Step each operation once. If that takes long, the next pass begins with those left out."""
-        running, moved, until = self._running, False, monotonic() + STEP
-        for operation in running.copy():
-            if not operation._done and self._step(operation):
-                moved = True
-                if monotonic() > until:
-                    if operation in running:
-                        after = running.index(operation) + 1
-                        running[:] = running[after:] + running[:after]
-                    break
-        return moved
-
-    def _step(self, operation: AnyOperation) -> bool:
-        try:
-            state = next(operation.steps)
-        except StopIteration as stop:
-            self._end(operation, None, stop.value)
-            return True
-        except (Disagreement, LinkFailure) as cause:
-            # Its traceback holds the body's arrays, which a peer may be reading until they are recalled.
-            operation.shielded, operation.cause = False, cause
-            self._hold(operation, cause)
-            return True
-        except Exception as error:
-            if isinstance(error, GroupError | ExpelledError):  # a verdict that the body has learned
-                self.failure = self.failure or error
-            self._end(operation, error)
-            self._give_up(operation, f"raised {type(error).__name__}: {error}")
-            return True
-        if state is operation.stuck:
-            return state is None
-        if type(state) is Nap:
-            self._running.remove(operation)
-            operation.stuck = ELSEWHERE
-            state.end = functools.partial(self._resume, operation)
-        elif state is Signal.SHIELD:
-            operation.shielded = True
-        elif state is Signal.DETACH:
-            self._leave_lane(operation)
-        else:
-            operation.stuck = state
-        return True
-
-    def _resume(self, operation: AnyOperation) -> None:
-        if not operation._done:
-            self._running.append(operation)
-
-    def _leave_lane(self, operation: AnyOperation) -> None:
-        queue = operation.lane.queue
-        if queue and queue[0] is operation:
-            queue.popleft()
-            if queue and not self.failed:
-                self._start(queue[0])
-
-    def _end(self, operation: AnyOperation, error: BaseException | None, value: Any = None) -> None:
-        if error is None and not operation.cancelled:
-            past = (operation.seq, operation.signature, operation.site, operation.started)
-            operation.lane.history.append(past)
-            operation._succeed(operation._value if value is None else value)
-        else:
-            self._spoil(operation, error)
-        self._pending.pop(operation, None)
-        if operation in self._running:
-            self._running.remove(operation)
-        self._leave_lane(operation)
-
-    def _spoil(self, operation: AnyOperation, error: BaseException | None) -> None:
-        """`error` is None only for a cancellation that harms nobody."""
-        if error is not None:
-            self.seal.recall()
-        if not operation.steps.gi_running:  # type: ignore[attr-defined]
-            operation.steps.close()
-        operation._value = operation.cause = None
-        if operation.cancelled or error is None:
-            operation._fail(asyncio.CancelledError())
-            return
-        if isinstance(error, Error):
-            error = restate(error, "" if operation.title in str(error) else f"{operation.title} failed")
-        self.unseen = self.unseen or Unseen(restate(error) if isinstance(error, Error) else error)
-        operation._fail(error, self.unseen)
-
-    def _hold(self, operation: AnyOperation, cause: Disagreement | LinkFailure | TimeoutError) -> None:
-        if self.failed and not operation.shielded:
-            self._end(operation, self.failure)
-            return
-        self._supervisor.trouble(operation, cause)
-        operation.deadline = math.inf
-        if not operation.shielded and operation in self._running:
-            operation.stuck = ELSEWHERE
-            self._running.remove(operation)
-
-    def _cancel(self, request: tuple[AnyOperation, str]) -> None:
-        operation, deed = request
-        if operation._done:
-            return
-        operation.cancelled = True
-        if operation.withdraw is not None and operation.withdraw():
-            self._end(operation, None)
-        else:
-            self._give_up(operation, deed)
-
-    def _give_up(self, operation: AnyOperation | None, deed: str) -> None:
-        if self.failure is None:
-            self.failure = self._supervisor.gave_up(operation, deed)
-        self._fail_all()
-
-    def _finish_what_can_and_fail(self, _: None) -> None:
-        # What has arrived is sound. An operation that needs no more ends as it did on the other ranks.
-        until = monotonic() + TURN
-        while self._running and not self.failed and self._pass() and monotonic() < until:
-            pass
-        self._fail_all()
-
-    def _fail_all(self) -> None:
-        self.failed = True
-        self.seal.recall()
-        for operation in self.pending():
-            alive = operation.steps.gi_frame is not None  # type: ignore[attr-defined]
-            if operation._done:
-                self._pending.pop(operation, None)
-            elif not (operation.shielded and alive):
-                self._end(operation, self.failure)
-        self._running[:] = [operation for operation in self._running if not operation._done]
-
-    def _review(self, now: float) -> None:
-        self._review_at = now + REVIEW
-        for operation in self.pending() if not self.failed else ():
-            if operation.deadline > now:
-                self._review_at = min(self._review_at, operation.deadline)
-            elif operation.peers is not None or operation.seq is not None:  # else it is in the inbox
-                self._hold(operation, TimeoutError())
-        started = self.started()
-        if started or self._reviewed_some:
-            self._supervisor.waiting(started, now)
-        self._reviewed_some = bool(started)
 
     # On the background thread
 

@@ -9,8 +9,8 @@ from typing import TypeVar, cast
 import msgpack
 
 from pgcomm._background import Task
-from pgcomm._engine.engine import AnyOperation
 from pgcomm._engine.operation import Lane
+from pgcomm._engine.stepper import AnyOperation
 from pgcomm._errors import Error
 from pgcomm._generation import Generation
 from pgcomm._signature import describe_site

@@ -1,7 +1,7 @@
 import weakref
 from collections.abc import Iterable, Sequence
 
-from pgcomm import _channel, _group
+from pgcomm import _channel, _group, _join
 from pgcomm._mesh import Mesh, mesh_over
 from pgcomm.blocking._store import Store
 from pgcomm.blocking._wrap import Closing, opens, operation, waits
@@ -124,4 +124,4 @@ class Group(Channel, Closing[_group.Group]):
         return self._subgroups.setdefault(id(subgroup), Group(subgroup))
 
 
-join = opens(_group.join, Group)
+join = opens(_join.join, Group)

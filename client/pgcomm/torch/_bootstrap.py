@@ -17,7 +17,8 @@ import torch.distributed as dist
 
 from pgcomm import _launchers, _own_daemon, _settings, _sockets
 from pgcomm._errors import Error, GroupTimeout
-from pgcomm._group import Group, join
+from pgcomm._group import Group
+from pgcomm._join import join
 from pgcomm._links.listener import _machine
 from pgcomm._log import log
 from pgcomm._membership import PROGRESS_EVERY

@@ -9,7 +9,7 @@ from urllib.parse import parse_qsl, unquote
 import torch.distributed as dist
 
 from pgcomm._errors import Error
-from pgcomm._group import join
+from pgcomm._join import join
 from pgcomm.torch._errors import translated
 from pgcomm.torch._store import DEFAULT_TIMEOUT, Adapter
 

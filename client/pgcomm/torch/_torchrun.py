@@ -11,7 +11,8 @@ from torch.distributed.elastic import rendezvous
 
 from pgcomm import _settings
 from pgcomm._errors import Error, GroupError, GroupTimeout
-from pgcomm._group import Group, join
+from pgcomm._group import Group
+from pgcomm._join import join
 from pgcomm._log import log
 from pgcomm._store import Store, connect
 from pgcomm._work import Work, finished

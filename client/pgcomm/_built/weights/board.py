@@ -16,7 +16,8 @@ from pgcomm import _objects, _settings
 from pgcomm._background import Opening
 from pgcomm._built.script import describe
 from pgcomm._errors import Error, JoinError, restate
-from pgcomm._group import Group, join
+from pgcomm._group import Group
+from pgcomm._join import join
 from pgcomm._settings import seconds, text
 from pgcomm._store import Store, connect
 
