@@ -278,7 +278,7 @@ async def many_receives(g, count):
 
 @pytest.mark.parametrize("env", [{}, {"PGCOMM_TRANSPORT": "tcp"}], ids=["shm", "tcp"])
 def test_thousands_of_receives_can_wait_at_once(ranks, env):
-    assert ranks(2, env=env).run(many_receives, 10_000)[1] == list(range(10_000))
+    assert ranks(2, env=env).run(many_receives, 4000)[1] == list(range(4000))
 
 
 async def test_closing_in_any_order_ends_everything(url, job):

@@ -17,7 +17,7 @@ def ones(shape=4, dtype="f"):
 
 
 def many(last):
-    return [*np.ones((50, 4096)), np.ones(last)]
+    return [*(bytearray(2**14) for _ in range(50)), bytearray(last)]
 
 
 # The field, what most ranks call, and what the odd one calls.

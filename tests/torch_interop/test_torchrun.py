@@ -108,7 +108,12 @@ def test_an_elastic_job_grows_and_shrinks_without_using_up_restarts(torchrun, ur
     assert (first.stdout.readline(), second.stdout.readline()) == ("0 of 2\n", "1 of 2\n")
     kill(first)
     assert second.stdout.readline() == "0 of 1\n"
+    workers = psutil.Process(second.pid).children()
     second.send_signal(signal.SIGTERM)
+    second.wait()
+    for worker in workers:  # torchrun forgets one that it had only just started
+        with contextlib.suppress(psutil.NoSuchProcess):
+            worker.kill()
     assert second.stdout.read() == ""
 
 
