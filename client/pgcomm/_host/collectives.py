@@ -121,19 +121,17 @@ class Collectives:
                 self._finish(target[span], reduction)
 
     def broadcast(self, data: HostArray, root: int) -> Steps[None]:
-        yield from algorithms.report_up(self.wire, self._binomial_tree(root))
-        yield from algorithms.tree_broadcast(self.wire, self._tree(root, data.nbytes), data)
+        return self.broadcast_many([data], root)
 
     def broadcast_many(self, arrays: list[HostArray], root: int) -> Steps[None]:
         wire, nbytes = self.wire, sum(map(len, arrays))
-        if self.topology.one_machine and wire.size <= FEW and nbytes > CHUNK:
-            is_root = wire.rank == root
-            if (
-                yield from many.lend_to_all(wire, arrays) if is_root else many.borrow_from(wire, root, arrays)
-            ):
-                return
-        else:
+        if not (self.topology.one_machine and wire.size <= FEW and nbytes > CHUNK):
             yield from algorithms.report_up(wire, self._binomial_tree(root))
+        elif wire.rank == root:
+            if (yield from many.lend_to_all(wire, arrays)):
+                return
+        elif (yield from many.borrow_from(wire, root, arrays)):
+            return
         yield from many.pass_down(wire, self._tree(root, nbytes), arrays)
 
     def all_gather(self, source: HostArray, rows: HostArray) -> Steps[None]:

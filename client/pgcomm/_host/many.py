@@ -65,7 +65,9 @@ def _reads(addresses: list[int], arrays: list[HostArray]) -> Iterator[list[Piece
 
 def pass_down(wire: Wire, tree: Tree, arrays: list[HostArray]) -> Steps[None]:
     """Large arrays go as they are, and neighbours that fit in a chunk go together."""
-    for run in _runs(arrays):
+    for number, run in enumerate(_runs(arrays)):
+        if number:
+            yield
         if len(run) == 1:
             yield from algorithms.tree_broadcast(wire, tree, run[0])
         elif tree.parent is None:
@@ -76,7 +78,6 @@ def pass_down(wire: Wire, tree: Tree, arrays: list[HostArray]) -> Steps[None]:
             for array in run:
                 array[...] = packed[start : start + array.size]
                 start += array.size
-        yield
 
 
 def _runs(arrays: list[HostArray]) -> Iterator[list[HostArray]]:
