@@ -99,10 +99,8 @@ class Conversation:
     def expect(self, part: Part) -> None:
         if part.tag in self._unexpected:
             self._match(part, _pop(self._unexpected, part.tag))
-        elif part.tag in self._expected:
-            self._expected[part.tag].append(part)
         else:
-            self._expected[part.tag] = deque((part,))
+            self._expected.setdefault(part.tag, deque()).append(part)
 
     def holds(self, tag: int) -> bool:
         return tag in self._unexpected

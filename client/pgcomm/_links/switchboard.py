@@ -20,6 +20,7 @@ from pgcomm._links.tcp import TcpLink
 from pgcomm._log import log
 from pgcomm._steps import LinkFailure
 from pgproto import messages as m
+from pgproto.address import Address
 
 _KNOCK = struct.Struct(f"<QQ16s{NONCE_SIZE}s32s")
 _PROOF_SIZE = 32
@@ -189,8 +190,7 @@ class Switchboard:
     def _cannot_connect(self, endpoint: m.Endpoint, error: OSError) -> str:
         if error.errno in _NO_DESCRIPTORS:
             return _RAISE_THE_LIMIT
-        host, port = self._listener.route(endpoint)
-        where = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+        where = Address(*self._listener.route(endpoint)).host_and_port
         return (
             f"cannot connect to {where}: {_sockets.describe(error)}. "
             "Check the firewall, or set PGCOMM_ADVERTISE there to an address that its peers can reach"

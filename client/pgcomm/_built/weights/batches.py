@@ -7,7 +7,7 @@ from pgcomm._arrays import Array
 from pgcomm._built import layout, memory
 from pgcomm._built.memory import View
 from pgcomm._built.script import Script, pause, wait
-from pgcomm._built.weights.manifest import LIMITS, Entry, Manifest, manifest_of, ties
+from pgcomm._built.weights.manifest import LIMITS, Entry, Manifest, entry_for, manifest_of, ties
 
 _END = object()
 
@@ -55,15 +55,14 @@ class Batches:
         views, packed = {}, 0
         while (named := (yield from self._pull())) is not None:
             name, array = named
-            data, order = array.data, memory.order_of(array)
-            entries.append(
-                Entry(name, data.shape, array.element.name, data.itemsize, array.device, order, None)
-            )
-            packed += data.nbytes
-            if layout.goes_alone(packed, LIMITS[array.device].copy):
-                views[name] = View.of(array, order)
+            entry = entry_for(name, array.data.shape, array.data.strides, array.element, array.device)
+            view = View.of(array, entry.order)
+            entries.append(entry)
+            packed += entry.nbytes
+            if layout.goes_alone(packed, LIMITS[entry.device].copy):
+                views[name] = view
                 return Batch(Manifest(entries), views, False)
-            views[name] = yield from _copy_of(View.of(array, order))
+            views[name] = yield from _copy_of(view)
         return Batch(Manifest(entries), views, True)
 
     def _pull(self) -> Script[tuple[str, Array] | None]:

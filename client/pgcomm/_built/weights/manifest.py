@@ -71,33 +71,24 @@ class Manifest:
         self.needs = {part.entry.name: at + 1 for at, each in enumerate(self.parcels) for part in each.parts}
 
 
+def entry_for(
+    name: str, shape: Shape, strides: Shape, element: Element, device: str, tied_to: str | None = None
+) -> Entry:
+    order = layout.order_of(shape, strides)
+    return Entry(name, shape, element.name, element.storage.itemsize, device, order, tied_to)
+
+
 def manifest_of(arrays: Mapping[str, Array], tied: Mapping[str, str]) -> Manifest:
-    return _manifest(
-        tuple(
-            [
-                (name, array.data.shape, array.data.strides, array.element, array.device, tied.get(name))
-                for name, array in arrays.items()
-            ]
-        )
-    )
+    facts = [
+        (name, array.data.shape, array.data.strides, array.element, array.device, tied.get(name))
+        for name, array in arrays.items()
+    ]
+    return _manifest(tuple(facts))
 
 
 @functools.lru_cache(REMEMBERED)
 def _manifest(facts: tuple[tuple[str, Shape, Shape, Element, str, str | None], ...]) -> Manifest:
-    return Manifest(
-        [
-            Entry(
-                name,
-                shape,
-                element.name,
-                element.storage.itemsize,
-                device,
-                layout.order_of(shape, strides),
-                tied_to,
-            )
-            for name, shape, strides, element, device, tied_to in facts
-        ]
-    )
+    return Manifest([entry_for(*each) for each in facts])
 
 
 @functools.lru_cache(REMEMBERED)
