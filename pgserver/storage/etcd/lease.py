@@ -38,7 +38,7 @@ class Lease:
         cause = "its lease in etcd has expired"
         try:
             async with Gateway(self._settings) as gateway, asyncio.timeout(self._seconds) as lifetime:
-                while not self._abandoned and await self._renew(gateway):
+                while not self._abandoned and await self._renew(gateway, lifetime):
                     lifetime.reschedule(monotonic() + self._seconds)
                     await asyncio.sleep(self._seconds / RENEWALS)
         except TimeoutError:
@@ -47,12 +47,14 @@ class Lease:
             with contextlib.suppress(RuntimeError):  # the daemon is exiting
                 self._loop.call_soon_threadsafe(self._report, cause)
 
-    async def _renew(self, gateway: Gateway) -> bool:
+    async def _renew(self, gateway: Gateway, lifetime: asyncio.Timeout) -> bool:
         while True:
             try:
                 reply = await gateway.call("lease/keepalive", {"ID": str(self.number)})
             except (Unavailable, StorageFull) as error:
                 self._trouble = str(error)
+                if lifetime.expired():  # it cancels only once, and the request may have swallowed that
+                    raise TimeoutError from None
                 await asyncio.sleep(RETRY)
             else:
                 self._trouble = None
