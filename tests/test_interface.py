@@ -16,12 +16,12 @@ from prometheus_client.parser import text_string_to_metric_families
 
 import pgcomm
 from pgproto.address import Address
+from pgserver.cli.flags import parse_flags
 from pgserver.core.access import Access
 from pgserver.core.limits import Limits
-from pgserver.flags import parse_flags
-from pgserver.shell import Shell
-from pgserver.web import site
-from pgserver.web.metrics import Metrics
+from pgserver.protocols.http import site
+from pgserver.protocols.http.metrics import Metrics
+from pgserver.server import Shell
 
 ANY = "..."  # for a label whose values are not promised
 

@@ -8,10 +8,10 @@ import pytest
 import trustme
 
 import pgcomm
+from pgserver.cli.tokens import read_tokens
 from pgserver.core.access import ADMIN, Rights, fingerprint
-from pgserver.service import StartError
-from pgserver.tls import load_context
-from pgserver.tokens import read_tokens
+from pgserver.net.tls import load_context
+from pgserver.protocols.service import StartError
 from tests.support.daemon import Daemon, Restartable, refusal_to_start
 
 CLEAN = "Admin-Secret admin\nTeam-Secret job One team-*\n"

@@ -14,7 +14,7 @@ import pytest
 import pgcomm
 from pgproto import messages as m
 from pgproto.framing import PREAMBLE, encode
-from pgserver.flags import _parser, parse_flags
+from pgserver.cli.flags import _parser, parse_flags
 from tests.support.daemon import Daemon, refusal_to_start
 from tests.support.wire import Wire
 

@@ -9,10 +9,10 @@ import pgcomm
 from pgproto.address import Address
 from pgserver.core.access import Access
 from pgserver.core.limits import Limits
-from pgserver.native import NativeService
-from pgserver.shell import Shell, bind
-from pgserver.torchstore.service import MAIN_JOB, TorchService
-from pgserver.torchstore.wire import MAGIC, Op
+from pgserver.protocols.native import NativeService
+from pgserver.protocols.torchstore.service import MAIN_JOB, TorchService
+from pgserver.protocols.torchstore.wire import MAGIC, Op
+from pgserver.server import Shell, bind
 
 OPENING = struct.pack("<BI", Op.VALIDATE, MAGIC)
 PING = bytes([Op.PING]) + b"PING"

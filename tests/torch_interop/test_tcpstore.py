@@ -18,7 +18,7 @@ from hypothesis import strategies as st
 import pgcomm
 from pgproto.errors import ProtocolError
 from pgserver.core.limits import Limits
-from pgserver.torchstore.wire import Op, Parser
+from pgserver.protocols.torchstore.wire import Op, Parser
 from tests.support.daemon import Daemon
 
 OPENING = bytes.fromhex("00cef7853c")

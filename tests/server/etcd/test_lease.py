@@ -3,8 +3,8 @@
 import asyncio
 import contextlib
 
-from pgserver.storage.etcd import lease
-from pgserver.storage.etcd.gateway import Unavailable
+from pgserver.persistence.etcd import lease
+from pgserver.persistence.etcd.gateway import Unavailable
 
 
 class DeafGateway(contextlib.AsyncExitStack):

@@ -12,9 +12,9 @@ import trustme
 import yaml
 
 import pgcomm
-from pgserver.flags import parse_flags
-from pgserver.service import StartError
-from pgserver.storage.etcd import settings
+from pgserver.cli.flags import parse_flags
+from pgserver.persistence.etcd import settings
+from pgserver.protocols.service import StartError
 from tests.client.cli.commands import REPOSITORY
 from tests.server.web.browsing import ADMIN, TOKEN_FILE
 from tests.support.daemon import Daemon, Restartable, refusal_to_start

@@ -51,11 +51,11 @@ class Subject:
     def __init__(self):
         # Imported here, where atheris can instrument them.
         from pgproto.address import Address
+        from pgserver.cli.tokens import parse_tokens
         from pgserver.core.access import Access
         from pgserver.core.limits import Limits
-        from pgserver.shell import Shell
-        from pgserver.tokens import parse_tokens
-        from pgserver.web.site import Site
+        from pgserver.protocols.http.site import Site
+        from pgserver.server import Shell
 
         self.shell = Shell(Address("127.0.0.1", 1), False, Limits(), Access(parse_tokens(TOKEN)))
         self._site = Site(self.shell)

@@ -1,0 +1,82 @@
+"""Export and import. A backup is an ordinary state file, so `--state` can also use it as it is."""
+
+import argparse
+import asyncio
+import contextlib
+import os
+import tempfile
+from collections.abc import AsyncIterator, Mapping
+from pathlib import Path
+
+from pgserver.persistence.sqlite import SqliteStorage
+from pgserver.persistence.storage import Storage, StorageFull, Superseded
+from pgserver.protocols.service import StartError
+
+TURN_PATIENCE = 15.0  # enough for the lease of a daemon that was killed to run out
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("backups").add_mutually_exclusive_group().add_argument
+    add("--export", metavar="FILE", help="copy the state of --state or --etcd to a new file, and exit")
+    add("--import", metavar="FILE", dest="import_", help="fill an empty --state or --etcd from it, and exit")
+
+
+def wanted(options: argparse.Namespace) -> bool:
+    return options.export is not None or options.import_ is not None
+
+
+async def run(options: argparse.Namespace, storage: Storage | None) -> None:
+    """Raises StartError."""
+    if storage is None:
+        raise StartError("--export and --import need --state or --etcd")
+    async with _closing(storage):
+        if options.export is not None:
+            await _export(storage, Path(options.export))
+            print(f"exported {storage} to {options.export}")
+        else:
+            async with _closing(SqliteStorage(options.import_)) as backup:
+                await _copy(backup, storage)
+            print(f"imported {options.import_} into {storage}")
+
+
+async def _export(storage: Storage, path: Path) -> None:
+    """The file appears whole or not at all."""
+    if os.path.lexists(path):
+        raise StartError(f"cannot export to {path}: it exists")
+    try:
+        with tempfile.TemporaryDirectory(prefix=".pgserver-", dir=path.parent) as folder:
+            async with _closing(SqliteStorage(f"{folder}/state.db")) as backup:
+                await _copy(storage, backup)
+            os.rename(f"{folder}/state.db", path)
+    except OSError as error:
+        raise StartError(f"cannot export to {path}: {error.strerror}") from None
+
+
+async def _copy(source: Storage, target: Storage) -> None:
+    records = await source.snapshot()
+    if not records:
+        raise StartError(f"{source} holds no state")
+    if (target.shared and await target.snapshot()) or await _open(target):
+        raise StartError(f"{target} holds state already: import into a new file or prefix")
+    try:
+        await target.commit(records)
+    except (StorageFull, Superseded) as error:
+        raise StartError(f"cannot write to {target}: {error}") from None
+
+
+async def _open(storage: Storage) -> Mapping[bytes, bytes]:
+    causes = ["no answer"]
+    storage.on_waiting = causes.append
+    try:
+        async with asyncio.timeout(TURN_PATIENCE):
+            return await storage.open(lambda cause: None)
+    except TimeoutError:
+        raise StartError(f"cannot write to {storage}: {causes[-1]}") from None
+
+
+@contextlib.asynccontextmanager
+async def _closing(storage: Storage) -> AsyncIterator[Storage]:
+    try:
+        yield storage
+    finally:
+        await storage.close()

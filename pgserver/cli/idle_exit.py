@@ -1,0 +1,46 @@
+"""Ends a daemon that was started for one job, once that job has gone."""
+
+import argparse
+import asyncio
+import signal
+
+from pgserver.net.connection import Connection
+from pgserver.protocols.service import Conversation, Service
+
+FIRST_CLIENT_TIMEOUT = 30.0
+GRACE = 0.2  # for a client that is reconnecting
+PAUSE = 0.05
+
+
+class ExitWhenUnused(Service):
+    first_bytes = b""
+    _watching: asyncio.Task[None] | None = None
+
+    @staticmethod
+    def add_flags(parser: argparse.ArgumentParser) -> None:
+        parser.add_argument(
+            "--exit-when-unused",
+            action="store_true",
+            help=f"exit when the last client has gone, or if none comes in {FIRST_CLIENT_TIMEOUT:g} s",
+        )
+
+    async def start(self) -> None:
+        if self.options.exit_when_unused:
+            self._watching = asyncio.create_task(self._watch())
+
+    async def stop(self) -> None:
+        if self._watching is not None:
+            self._watching.cancel()
+
+    def accept(self, connection: Connection) -> Conversation:
+        raise AssertionError("no first byte leads here")
+
+    async def _watch(self) -> None:
+        # Counted in pauses, not by the clock, so that a stall of the daemon itself does not end it.
+        patience, requests = FIRST_CLIENT_TIMEOUT, 0
+        while patience > 0:
+            await asyncio.sleep(PAUSE)
+            earlier, requests = requests, self.shell.counters.requests.total()
+            used = requests > earlier or (requests and self.shell.connections)
+            patience = GRACE if used else patience - PAUSE
+        signal.raise_signal(signal.SIGTERM)

@@ -1,0 +1,1 @@
+"""Sockets, whatever is spoken on them."""

@@ -1,0 +1,1 @@
+"""Making the core's journal durable."""

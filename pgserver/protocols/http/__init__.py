@@ -1,0 +1,25 @@
+"""HTTP on the daemon's port: health, metrics, status and the status page."""
+
+import functools
+import string
+from typing import TYPE_CHECKING
+
+from pgserver.net.connection import Connection
+from pgserver.protocols.service import Conversation, Service
+
+if TYPE_CHECKING:
+    from pgserver.protocols.http.site import Site
+
+
+class WebService(Service):
+    first_bytes = string.ascii_letters.encode()
+
+    @functools.cached_property
+    def _site(self) -> "Site":
+        # Imported on first use: most daemons that `pgcomm run` starts never see HTTP.
+        from pgserver.protocols.http.site import Site
+
+        return Site(self.shell)
+
+    def accept(self, connection: Connection) -> Conversation:
+        return self._site.accept(connection)

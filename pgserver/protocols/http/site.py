@@ -1,0 +1,130 @@
+"""The routes, and who may use them."""
+
+import ipaddress
+import json
+from http import HTTPStatus
+from importlib import resources
+
+from pgproto import messages as m
+from pgproto.errors import Code
+from pgproto.schema import Ranks
+from pgproto.text import is_ranges
+from pgserver.core.access import Rights
+from pgserver.core.session import Refusal
+from pgserver.net.connection import Connection
+from pgserver.protocols.http.conversation import HttpConversation, Route
+from pgserver.protocols.http.exchange import HttpError, Request, Response
+from pgserver.protocols.http.metrics import Metrics
+from pgserver.protocols.local import LocalSession
+from pgserver.server import Shell
+
+_FILES = {
+    "/": ("index.html", "text/html; charset=utf-8"),
+    "/page.css": ("page.css", "text/css; charset=utf-8"),
+    "/page.js": ("page.js", "text/javascript; charset=utf-8"),
+    "/icon.svg": ("icon.svg", "image/svg+xml"),
+}
+_STATUS_PARAMETERS = ("job", "ranks", "stacks")
+
+
+class Site:
+    def __init__(self, shell: Shell) -> None:
+        self._shell = shell
+        self._metrics = Metrics(shell)
+        folder = resources.files("pgserver.protocols.http") / "static"
+        self._files = {
+            path: Response((folder / name).read_bytes(), kind) for path, (name, kind) in _FILES.items()
+        }
+        # Probes come with no token, under any host name, and often without TLS.
+        self._probes: dict[str, Route] = {"/healthz": self._health, "/readyz": self._readiness}
+        self._routes: dict[str, Route] = {"/metrics": self._scrape, "/status": self._status}
+        self._routes |= dict.fromkeys(self._files, self._file)
+
+    def accept(self, connection: Connection) -> HttpConversation:
+        return HttpConversation(connection, self._route)
+
+    def _route(self, request: Request, conversation: HttpConversation) -> None:
+        if probe := self._probes.get(request.path):
+            return probe(request, conversation)
+        shell = self._shell
+        if shell.tls is not None and not conversation.connection.secure:
+            raise HttpError(HTTPStatus.FORBIDDEN, "this daemon uses TLS: change the address to https://")
+        if not (shell.public or shell.access.required or _is_local_name(request.host)):
+            # Or any web site could read the status, by pointing a name of its own at 127.0.0.1.
+            complaint = "a daemon on loopback without tokens answers only to localhost or a numeric address"
+            raise HttpError(HTTPStatus.FORBIDDEN, complaint)
+        if request.path not in self._routes:
+            raise HttpError(HTTPStatus.NOT_FOUND, "not found: try /, /status, /metrics, /healthz or /readyz")
+        self._routes[request.path](request, conversation)
+
+    def _rights(self, request: Request) -> Rights:
+        try:
+            return self._shell.access.check(request.token)
+        except Refusal:
+            complaint = "unknown token" if request.token else "send a token: `Authorization: Bearer TOKEN`"
+            raise HttpError(HTTPStatus.UNAUTHORIZED, complaint, {"WWW-Authenticate": "Bearer"}) from None
+
+    def _health(self, request: Request, conversation: HttpConversation) -> None:
+        """Always 200: restarting would cure neither a full disk nor being a standby."""
+        if not self._shell.serving:
+            text = "ok, but not serving"
+        else:
+            text = "ok, but writes are refused" if self._shell.trouble else "ok"
+        conversation.respond(Response(f"{text}\n".encode()))
+
+    def _readiness(self, request: Request, conversation: HttpConversation) -> None:
+        """For a load balancer: 200 from the active daemon alone."""
+        if not self._shell.serving:
+            raise HttpError(HTTPStatus.SERVICE_UNAVAILABLE, "standing by")
+        conversation.respond(Response(b"active\n"))
+
+    def _file(self, request: Request, conversation: HttpConversation) -> None:
+        conversation.respond(self._files[request.path])
+
+    def _scrape(self, request: Request, conversation: HttpConversation) -> None:
+        self._rights(request)  # any token will do, since no metric names a job
+        conversation.respond(self._metrics.response())
+
+    def _status(self, request: Request, conversation: HttpConversation) -> None:
+        def answer(reply: m.Message) -> None:
+            if isinstance(reply, m.Ok):
+                conversation.respond(Response(json.dumps(reply.value).encode(), "application/json"))
+            else:
+                conversation.respond(_refused(reply).response)
+
+        rights, query = self._rights(request), _status_query(request.parameters)
+        try:
+            session = LocalSession(self._shell, "", rights, on_end=conversation.connection.close)
+        except Refusal as refused:
+            raise _refused(refused.reply) from None
+        conversation.on_closed = session.close
+        session.send(query, answer)
+
+
+def _status_query(parameters: dict[str, str]) -> m.Status:
+    job, ranks = parameters.get("job"), parameters.get("ranks", "")
+    stacks = parameters.get("stacks", "0")
+    if parameters.keys() - _STATUS_PARAMETERS:
+        raise HttpError(HTTPStatus.BAD_REQUEST, f"the parameters are {', '.join(_STATUS_PARAMETERS)}")
+    if not is_ranges(ranks) or stacks not in ("0", "1"):
+        raise HttpError(HTTPStatus.BAD_REQUEST, "write ranks as in ranks=0-2,7, and stacks as stacks=1")
+    if job is None and (ranks or stacks == "1"):
+        raise HttpError(HTTPStatus.BAD_REQUEST, "ranks and stacks need job")
+    return m.Status(job, stacks == "1", Ranks(ranks))
+
+
+def _refused(reply: m.Message) -> HttpError:
+    assert isinstance(reply, m.Refused)
+    status = HTTPStatus.FORBIDDEN if reply.code == Code.AUTH else HTTPStatus.SERVICE_UNAVAILABLE
+    return HttpError(status, reply.message)
+
+
+def _is_local_name(host: str | None) -> bool:
+    """Whether no stranger can own this name."""
+    if host is None or host == "localhost" or host.endswith(".localhost"):
+        return True
+    try:
+        ipaddress.ip_address(host)
+    except ValueError:
+        return False
+    return True

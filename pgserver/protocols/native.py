@@ -1,0 +1,87 @@
+"""The pgcomm protocol on a connection."""
+
+from pgproto import messages as m
+from pgproto.errors import Code
+from pgproto.framing import LARGE, MAGIC, PREAMBLE, Decoder, Frame, encode, encode_in_pieces
+from pgproto.limits import MAX_HELLO
+from pgproto.shape import Bounds
+from pgserver.core.daemon import ALIVE
+from pgserver.net.connection import Connection
+from pgserver.protocols.service import Conversation, Service
+from pgserver.server import Shell
+
+
+class NativeService(Service):
+    first_bytes = MAGIC[:1]
+
+    def accept(self, connection: Connection) -> Conversation:
+        connection.write(PREAMBLE, durable=False)
+        return NativeConversation(self.shell, connection)
+
+
+class NativeConversation(Conversation):
+    __slots__ = ("_connection", "_decoder", "_greeted", "_shell")
+
+    def __init__(self, shell: Shell, connection: Connection) -> None:
+        self._shell = shell
+        self._connection = connection
+        self._decoder = Decoder(MAX_HELLO, Bounds(shell.limits.max_nesting, shell.limits.max_items))
+        self._greeted = False
+
+    @property
+    def buffered(self) -> int:
+        return self._decoder.buffered
+
+    def received(self, data: bytes) -> None:
+        shell, decoder, connection = self._shell, self._decoder, self._connection
+        daemon, now = shell.daemon, shell.now()
+        decoder.feed(data)
+        while not connection.busy and (frame := decoder.next_frame()):
+            if self._greeted:
+                daemon.receive(self, frame, now)
+            else:
+                self._greet(frame, now)
+            if not decoder.buffered:
+                return
+            shell.flush()  # so that `busy` knows of the replies
+        daemon.heard(self, now)
+
+    def closed(self) -> None:
+        self._shell.daemon.disconnected(self, self._shell.now())
+
+    def deliver(self, request_id: int, message: m.Message | None) -> None:
+        if message is None:
+            self._connection.close()
+        elif _has_large_value(message):
+            self._connection.write(*encode_in_pieces(request_id, message))
+        else:
+            self._connection.write(encode(request_id, message), durable=message is not ALIVE)
+
+    def _greet(self, frame: Frame, now: float) -> None:
+        shell = self._shell
+        if shell.tls is not None and not self._connection.secure:
+            self._turn_away(frame, Code.AUTH, "it takes only TLS: write its address with pgcomms://")
+        elif self._connection.surplus:
+            self._turn_away(frame, Code.LIMIT, shell.connections.refusal())
+        else:
+            shell.daemon.receive(self, frame, now)
+            if shell.daemon.greeted(self):
+                self._greeted = True
+                self._decoder.max_frame = shell.limits.max_frame
+                self._connection.established()
+
+    def _turn_away(self, hello: Frame, code: Code, why: str) -> None:
+        self._shell.counters.refusals[code.value] += 1
+        self._connection.write(encode(hello.id, m.Refused(code.value, why)), durable=False)
+        self._connection.close()
+
+
+def _has_large_value(message: m.Message) -> bool:
+    """Many clients may be sent one value at once, and must not get a copy each."""
+    if type(message) is m.Changes:
+        return any(len(change.value or b"") >= LARGE for change in message.changes)
+    if (value := getattr(message, "value", None)) is None:
+        return False
+    if type(value) is list:
+        return any(type(each) is bytes and len(each) >= LARGE for each in value)
+    return type(value) is bytes and len(value) >= LARGE

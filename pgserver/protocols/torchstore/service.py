@@ -1,0 +1,84 @@
+"""Where torch's protocol is served, and which job each port leads to."""
+
+import argparse
+import functools
+import logging
+import re
+from collections.abc import Iterator
+
+from pgproto.address import Address, parse_address
+from pgproto.errors import ProtocolError
+from pgserver.net.connection import Connection
+from pgserver.protocols.service import Conversation, Service, StartError
+from pgserver.protocols.torchstore.conversation import TorchConversation
+from pgserver.protocols.torchstore.keyspace import Keyspace
+from pgserver.server import Shell, bind
+
+log = logging.getLogger("pgserver")
+
+MAIN_JOB = "tcpstore"
+MAX_PORTS = 1000
+_PORTS = re.compile(r"(?:(?P<host>.+):)?(?P<first>[0-9]{1,5})(?:-(?P<last>[0-9]{1,5}))?")
+
+
+class TorchService(Service):
+    first_bytes = b"\x00"
+
+    def __init__(self, shell: Shell, options: argparse.Namespace) -> None:
+        super().__init__(shell, options)
+        self._keyspaces: dict[str, Keyspace] = {}
+
+    @staticmethod
+    def add_flags(parser: argparse.ArgumentParser) -> None:
+        parser.add_argument(
+            "--torch-ports",
+            metavar="[HOST:]PORT[-LAST],...",
+            help="serve torch's TCPStore protocol on these ports, each with keys of its own; "
+            "that protocol has no tokens and no TLS",
+        )
+
+    async def start(self) -> None:
+        for address in _addresses(self.options.torch_ports or "", self.shell.address.host):
+            listener = bind(address)
+            port = listener.getsockname()[1]
+            job = f"{MAIN_JOB}-{port}"
+            await self.shell.listen(listener, functools.partial(self._converse, job))
+            log.info("serving torch's TCPStore on %s port %d, as job %r", address.host, port, job)
+
+    def accept(self, connection: Connection) -> Conversation:
+        if self.shell.access.required or self.shell.tls is not None:
+            raise ProtocolError(
+                "torch's TCPStore protocol has no tokens and no TLS: give it a port with --torch-ports"
+            )
+        return self._converse(MAIN_JOB, connection)
+
+    def _converse(self, job: str, connection: Connection) -> Conversation:
+        if connection.surplus:
+            raise ProtocolError(self.shell.connections.refusal())
+        return TorchConversation(connection, self.shell.limits, lambda: self._keyspace(job))
+
+    def _keyspace(self, job: str) -> Keyspace:
+        earlier = self._keyspaces.get(job)
+        if earlier is None or earlier.closed:
+            keyspace = Keyspace(self.shell, job)
+            if earlier is None or not earlier.tidy:
+                keyspace.sweep()
+            self._keyspaces[job] = keyspace  # only now, so that a sweep that was refused is tried again
+        return self._keyspaces[job]
+
+
+def _addresses(text: str, default_host: str) -> Iterator[Address]:
+    for part in filter(None, map(str.strip, text.split(","))):
+        match = _PORTS.fullmatch(part)
+        ports = range(int(match["first"]), int(match["last"] or match["first"]) + 1) if match else range(0)
+        if match is None or not 0 < len(ports) <= MAX_PORTS or ports[-1] > 65535:
+            raise StartError(
+                f"--torch-ports has {part!r}: write a port, or up to {MAX_PORTS} as in 29700-29709, "
+                "with HOST: before it if that is not the daemon's own"
+            )
+        try:
+            host = parse_address(match["host"]).host if match["host"] else default_host
+        except ValueError:
+            complaint = "its HOST must be a name or an address, with an IPv6 address in brackets"
+            raise StartError(f"--torch-ports has {part!r}: {complaint}") from None
+        yield from (Address(host, port) for port in ports)

@@ -1,0 +1,154 @@
+"""Connects the core to sockets and to real time."""
+
+import asyncio
+import math
+import os
+import socket
+import ssl
+import time
+
+from pgproto.address import Address
+from pgproto.errors import ProtocolError
+from pgserver.core.access import Access
+from pgserver.core.counters import Counters
+from pgserver.core.daemon import Daemon
+from pgserver.core.limits import Limits
+from pgserver.net.connection import Accept, Connection
+from pgserver.net.connection_limits import Pool
+from pgserver.persistence.committer import Keeper
+from pgserver.persistence.storage import Storage
+from pgserver.protocols.service import Service, StartError
+
+LONGEST_NAP = 0.1
+PAUSE = 0.3  # a tick this late means that the daemon itself was stopped or starved
+
+
+class Shell:
+    """Feeds the core and carries out its output."""
+
+    def __init__(
+        self, address: Address, public: bool, limits: Limits, access: Access, storage: Storage | None = None
+    ) -> None:
+        self.address = address
+        self.public = public
+        self.limits = limits
+        self.access = access
+        self.tls: ssl.SSLContext | None = None
+        self.counters = Counters()
+        self.services: list[Service] = []
+        self.connections = Pool(limits, self.counters)
+        self.keeper = None if storage is None else Keeper(self, storage)
+        self._servers: list[asyncio.Server] = []
+        self._loop = asyncio.get_running_loop()
+        self._epoch = time.time() - time.monotonic()
+        self._due = self._ticked = self._epoch + time.monotonic()
+        self._timer = self._loop.call_later(0, self._tick)
+        self._flush_due = False
+        self.daemon = self.new_core(durable=False)
+        if storage is not None:
+            self.daemon.unavailable = "it is standing by"
+
+    @property
+    def serving(self) -> bool:
+        """False while it loads its state, or stands by."""
+        return self.daemon.unavailable is None
+
+    @property
+    def trouble(self) -> str | None:
+        """Why writes are refused."""
+        return self.daemon.read_only
+
+    def now(self) -> float:
+        """The time to give the core. A pause is noticed here, before anything acts on the time after it."""
+        now = self._epoch + time.monotonic()
+        if now - self._due > PAUSE:
+            self.daemon.excuse(now - self._due)
+            self.connections.postpone(now - self._due)
+            self.counters.paused_seconds += now - self._due
+            self._due = self._ticked = now
+        return now
+
+    def new_core(self, durable: bool) -> Daemon:
+        now = self._epoch + time.monotonic()
+        return Daemon(now, os.urandom(32), self.public, self.limits, self.access, self.counters, durable)
+
+    def withdraw_core(self, why: str) -> None:
+        """Throw away the core and all unsent output, and admit nobody."""
+        old, self.daemon = self.daemon, self.new_core(durable=False)
+        self.daemon.unavailable = why
+        for connection in self.connections:
+            connection.abort()
+        for peer, session in list(old.roster.connections.items()):
+            old.roster.detach(session)
+            peer.deliver(0, None)
+
+    async def listen(self, listener: socket.socket, accept: Accept | None = None) -> None:
+        """Serve a socket from `bind`. Without `accept`, each connection's first byte picks its service."""
+        server = await self._loop.create_server(
+            lambda: Connection(self, accept), sock=listener, backlog=socket.SOMAXCONN
+        )
+        self._servers.append(server)
+
+    def service_for(self, opening: bytes) -> Accept:
+        for service in self.services:
+            if opening[0] in service.first_bytes:
+                return service.accept
+        raise ProtocolError(f"it speaks no protocol of this daemon (it began with {opening[:8]!r})")
+
+    def flush(self) -> None:
+        outbox = self.daemon.outbox
+        while outbox:
+            peer, request_id, message = outbox.popleft()
+            peer.deliver(request_id, message)
+        clock = self.daemon.clock
+        if clock.next_deadline < self._due and clock.now < self._due and not self._storage_is_stuck():
+            self._timer.cancel()
+            self._nap()
+
+    def flush_soon(self) -> None:
+        def flush() -> None:
+            self._flush_due = False
+            self.flush()
+
+        if not self._flush_due:
+            self._flush_due = True
+            self._loop.call_soon(flush)
+
+    def close(self) -> None:
+        """Clients see only their connections close: the core does not learn of it, and decides nothing."""
+        for server in self._servers:
+            server.close()
+        self.withdraw_core("it is shutting down")
+        self._timer.cancel()
+
+    def _nap(self) -> None:
+        now = self.now()
+        deadline = math.inf if self._storage_is_stuck() else self.daemon.clock.next_deadline
+        self._due = max(now, min(deadline, now + LONGEST_NAP))
+        self._timer = self._loop.call_later(self._due - now, self._tick)
+
+    def _storage_is_stuck(self) -> bool:
+        return self.keeper is not None and time.monotonic() - self.keeper.committing_since > PAUSE
+
+    def _tick(self) -> None:
+        now = self.now()
+        try:
+            if self._storage_is_stuck():  # no answer can leave, so clients are as good as unheard
+                self.daemon.excuse(now - self._ticked)
+            else:
+                self.daemon.tick(now)
+            self.connections.drop_overdue()
+        finally:
+            self._ticked = now
+            self._nap()
+            self.flush()
+
+
+def bind(address: Address) -> socket.socket:
+    """Raises StartError."""
+    try:
+        family, _, _, _, where = socket.getaddrinfo(address.host, address.port, type=socket.SOCK_STREAM)[0]
+        return socket.create_server(where, family=family, dualstack_ipv6=where[0] == "::")
+    except OSError as error:
+        cause = error.strerror if isinstance(error, socket.gaierror) else os.strerror(error.errno or 0)
+        raise StartError(f"cannot listen on {address}: {cause}") from None

@@ -1,0 +1,129 @@
+"""The shell over a storage whose every commit the test lets through, fails or fences."""
+
+import asyncio
+import contextlib
+
+import pytest
+
+import pgcomm
+from pgproto import messages as m
+from pgproto.address import Address
+from pgserver.core.access import Access
+from pgserver.core.limits import Limits
+from pgserver.persistence.storage import Storage, StorageFull, Superseded
+from pgserver.protocols.native import NativeService
+from pgserver.server import Shell, bind
+from tests.support.core import World
+
+
+class Scripted(Storage):
+    shared = True
+    certain = True
+    add_flags = from_options = snapshot = close = None
+
+    def __init__(self):
+        self.records, self.batches = {}, []
+        self.elected, self.flowing, self.blocked = asyncio.Event(), asyncio.Event(), asyncio.Event()
+        self.elected.set()
+        self.flowing.set()
+        self.failure = None
+        self.full = False
+
+    async def open(self, superseded):
+        self.supersede = superseded
+        await self.elected.wait()
+        return dict(self.records)
+
+    async def commit(self, batch):
+        if not self.flowing.is_set():
+            self.blocked.set()
+        await self.flowing.wait()
+        if self.full:
+            raise StorageFull("the test says so")
+        failure, self.failure = self.failure, None
+        if failure != "before":
+            self.batches.append(batch)
+            self.records = {key: value for key, value in (self.records | batch).items() if value is not None}
+        if failure:
+            raise Superseded("the test says so")
+
+
+@pytest.fixture
+async def served():
+    storage, listener = Scripted(), bind(Address("127.0.0.1", 0))
+    shell = Shell(Address(*listener.getsockname()), False, Limits(), Access(), storage)
+    shell.services = [NativeService(shell, None)]
+    keeping = asyncio.create_task(shell.keeper.run())
+    await shell.listen(listener)
+    yield storage, lambda **more: pgcomm.connect(str(shell.address), job="job", **{"timeout": 60} | more)
+    shell.close()
+    keeping.cancel()
+    with contextlib.suppress(asyncio.CancelledError):
+        await keeping
+
+
+async def test_nothing_is_revealed_before_its_commit_and_nobody_lapses_meanwhile(served):
+    storage, connect = served
+    async with connect(liveness=1.5) as writer, connect() as reader:
+        await writer.set("mine", b"", ephemeral=True)
+        waiting = reader.get("n")
+        storage.flowing.clear()
+        works = [waiting, *(writer.add("n") for _ in range(50))]
+        await storage.blocked.wait()
+        works.append(reader.keys())
+        await asyncio.sleep(3)
+        assert not any(work.done() for work in works)
+        earlier = len(storage.batches)
+        storage.flowing.set()
+        assert (await asyncio.gather(*works))[1:-1] == list(range(1, 51))
+        assert len(storage.batches) - earlier < 10
+        assert await reader.keys() == ["mine", "n"]
+
+
+@pytest.mark.parametrize("failure", ["before", "after"])
+async def test_a_commit_that_is_fenced_happens_once_whether_or_not_it_was_written(served, failure):
+    storage, connect = served
+    async with connect() as store:
+        storage.failure = failure
+        assert [await store.add("n"), await store.add("n")] == [1, 2]
+        assert storage.failure is None
+
+
+async def test_a_daemon_that_is_superseded_serves_nothing_until_it_is_elected_again(served):
+    storage, connect = served
+    async with connect() as store:
+        await store.set("k", b"v")
+        storage.elected.clear()
+        storage.supersede("the lease ran out")
+        reading = store.get("k")
+        with pytest.raises(pgcomm.ServerError, match="standing by"):
+            await connect(timeout=1.5)
+        assert not reading.done()
+        storage.elected.set()
+        assert await reading == b"v"
+
+
+async def test_a_read_waits_for_confirmation_while_the_storage_is_not_certain(served):
+    storage, connect = served
+    async with connect() as store:
+        await store.set("k", b"v")
+        storage.certain = False
+        storage.flowing.clear()
+        reading = store.get("k")
+        await storage.blocked.wait()
+        await asyncio.sleep(0.1)
+        assert not reading.done()
+        storage.flowing.set()
+        assert await reading == b"v"
+
+
+async def test_an_item_that_is_put_back_into_full_storage_is_there_when_that_is_acknowledged(served):
+    storage, connect = served
+    async with connect() as store:
+        storage.full = True
+        putting_back = store._ask(m.Push("q", b"item", ticket=0), None)
+        with pytest.raises(pgcomm.LimitError):
+            await store.set("k", b"")
+        storage.full = False
+        await putting_back
+        assert World(records=storage.records).client().ask(m.Pop("q")) == m.Item(b"item", 0)
