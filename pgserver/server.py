@@ -14,8 +14,8 @@ from pgserver.core.counters import Counters
 from pgserver.core.daemon import Daemon
 from pgserver.core.limits import Limits
 from pgserver.net.connection import Accept, Connection
-from pgserver.net.connection_limits import Pool
-from pgserver.persistence.committer import Keeper
+from pgserver.net.connection_limits import ConnectionLimits
+from pgserver.persistence.committer import Committer
 from pgserver.persistence.storage import Storage
 from pgserver.protocols.service import Service, StartError
 
@@ -23,7 +23,7 @@ LONGEST_NAP = 0.1
 PAUSE = 0.3  # a tick this late means that the daemon itself was stopped or starved
 
 
-class Shell:
+class Server:
     """Feeds the core and carries out its output."""
 
     def __init__(
@@ -36,9 +36,9 @@ class Shell:
         self.tls: ssl.SSLContext | None = None
         self.counters = Counters()
         self.services: list[Service] = []
-        self.connections = Pool(limits, self.counters)
-        self.keeper = None if storage is None else Keeper(self, storage)
-        self._servers: list[asyncio.Server] = []
+        self.connections = ConnectionLimits(limits, self.counters)
+        self.committer = None if storage is None else Committer(self, storage)
+        self._listeners: list[asyncio.Server] = []
         self._loop = asyncio.get_running_loop()
         self._epoch = time.time() - time.monotonic()
         self._due = self._ticked = self._epoch + time.monotonic()
@@ -84,10 +84,10 @@ class Shell:
 
     async def listen(self, listener: socket.socket, accept: Accept | None = None) -> None:
         """Serve a socket from `bind`. Without `accept`, each connection's first byte picks its service."""
-        server = await self._loop.create_server(
+        listening = await self._loop.create_server(
             lambda: Connection(self, accept), sock=listener, backlog=socket.SOMAXCONN
         )
-        self._servers.append(server)
+        self._listeners.append(listening)
 
     def service_for(self, opening: bytes) -> Accept:
         for service in self.services:
@@ -116,8 +116,8 @@ class Shell:
 
     def close(self) -> None:
         """Clients see only their connections close: the core does not learn of it, and decides nothing."""
-        for server in self._servers:
-            server.close()
+        for listener in self._listeners:
+            listener.close()
         self.withdraw_core("it is shutting down")
         self._timer.cancel()
 
@@ -128,7 +128,7 @@ class Shell:
         self._timer = self._loop.call_later(self._due - now, self._tick)
 
     def _storage_is_stuck(self) -> bool:
-        return self.keeper is not None and time.monotonic() - self.keeper.committing_since > PAUSE
+        return self.committer is not None and time.monotonic() - self.committer.committing_since > PAUSE
 
     def _tick(self) -> None:
         now = self.now()

@@ -21,7 +21,7 @@ from pgserver.core.access import Access
 from pgserver.core.limits import Limits
 from pgserver.protocols.http import site
 from pgserver.protocols.http.metrics import Metrics
-from pgserver.server import Shell
+from pgserver.server import Server
 
 ANY = "..."  # for a label whose values are not promised
 
@@ -91,16 +91,16 @@ def daemon_variables():
     return asked
 
 
-def routes(shell):
-    served = site.Site(shell)
+def routes(server):
+    served = site.Site(server)
     parts_of_the_page = site._FILES.keys() - {"/"}
     yield from (f"GET {path}" for path in (served._probes | served._routes).keys() - parts_of_the_page)
     yield from (f"GET /status?{name}" for name in site._STATUS_PARAMETERS)
 
 
-def metrics(shell):
-    shell.counters.requests[ANY] = shell.counters.dropped[ANY] = 1
-    scraped = Metrics(shell).response().body.decode().replace(f'"{pgcomm.__version__}"', f'"{ANY}"')
+def metrics(server):
+    server.counters.requests[ANY] = server.counters.dropped[ANY] = 1
+    scraped = Metrics(server).response().body.decode().replace(f'"{pgcomm.__version__}"', f'"{ANY}"')
     for family in text_string_to_metric_families(scraped):
         if not family.name.startswith("process_"):
             assert family.samples, f"count something in {family.name}, so that its labels show"
@@ -110,8 +110,8 @@ def metrics(shell):
 
 
 async def http():
-    shell = Shell(Address("127.0.0.1", 0), False, Limits(), Access())  # it opens no socket
-    return [*routes(shell), *metrics(shell)]
+    server = Server(Address("127.0.0.1", 0), False, Limits(), Access())  # it opens no socket
+    return [*routes(server), *metrics(server)]
 
 
 def interface():

@@ -23,7 +23,7 @@ from pgserver.core.access import Access
 from pgserver.net import tls
 from pgserver.persistence.storage import Storage
 from pgserver.protocols.service import StartError
-from pgserver.server import Shell, bind
+from pgserver.server import Server, bind
 
 log = logging.getLogger("pgserver")
 
@@ -81,29 +81,29 @@ async def _run(options: argparse.Namespace, clean_up: contextlib.AsyncExitStack)
     if (storage := _storage(options)) is not None:
         clean_up.push_async_callback(storage.close)
     address = (Address if context is None else TlsAddress)(options.listen.host, port)
-    shell = Shell(address, not is_loopback(bound), options.limits, access, storage)
-    shell.tls = context
-    loop.add_signal_handler(signal.SIGHUP, _reload, shell, options)
+    server = Server(address, not is_loopback(bound), options.limits, access, storage)
+    server.tls = context
+    loop.add_signal_handler(signal.SIGHUP, _reload, server, options)
 
-    keeping: asyncio.Future[None] = loop.create_future()
-    if shell.keeper is not None and storage is not None:
-        keeping = loop.create_task(shell.keeper.run())
-        clean_up.push_async_callback(_cancel, keeping)
+    committing: asyncio.Future[None] = loop.create_future()
+    if server.committer is not None and storage is not None:
+        committing = loop.create_task(server.committer.run())
+        clean_up.push_async_callback(_cancel, committing)
         if not storage.shared:  # a standby listens while it waits
-            loading = loop.create_task(shell.keeper.loaded.wait())
-            await asyncio.wait([keeping, loading], return_when=asyncio.FIRST_COMPLETED)
-        if keeping.done():
-            keeping.result()
-    shell.services = [service(shell, options) for service in SERVICES]
-    for service in shell.services:
+            loading = loop.create_task(server.committer.loaded.wait())
+            await asyncio.wait([committing, loading], return_when=asyncio.FIRST_COMPLETED)
+        if committing.done():
+            committing.result()
+    server.services = [service(server, options) for service in SERVICES]
+    for service in server.services:
         await service.start()
         clean_up.push_async_callback(service.stop)
-    clean_up.callback(shell.close)
-    await shell.listen(listener)
+    clean_up.callback(server.close)
+    await server.listen(listener)
     if storage is None:
         log.info("there is no --state: this daemon keeps nothing, and a restart ends its jobs")
-    print(f"pgserver listening on {shell.address}", flush=True)
-    await keeping
+    print(f"pgserver listening on {server.address}", flush=True)
+    await committing
 
 
 def _storage(options: argparse.Namespace) -> Storage | None:
@@ -118,14 +118,14 @@ async def _cancel(task: asyncio.Future[None]) -> None:
     await asyncio.wait([task])
 
 
-def _reload(shell: Shell, options: argparse.Namespace) -> None:
+def _reload(server: Server, options: argparse.Namespace) -> None:
     try:
         tokens = read_tokens(options.token_file) if options.token_file else None
         context = tls.load_context(options.tls_cert, options.tls_key) if options.tls_cert else None
     except StartError as error:
         log.error("%s. Nothing was reloaded", error)
         return
-    shell.access.tokens, shell.tls = tokens, context
-    shell.daemon.review_rights()
-    shell.flush()
+    server.access.tokens, server.tls = tokens, context
+    server.daemon.review_rights()
+    server.flush()
     log.info("reloaded %d tokens%s", len(tokens or ()), "" if context is None else " and the TLS certificate")

@@ -12,7 +12,7 @@ GRACE = 0.2  # for a client that is reconnecting
 PAUSE = 0.05
 
 
-class ExitWhenUnused(Service):
+class IdleExit(Service):
     first_bytes = b""
     _watching: asyncio.Task[None] | None = None
 
@@ -37,10 +37,10 @@ class ExitWhenUnused(Service):
 
     async def _watch(self) -> None:
         # Counted in pauses, not by the clock, so that a stall of the daemon itself does not end it.
-        patience, requests = FIRST_CLIENT_TIMEOUT, 0
-        while patience > 0:
+        left, requests = FIRST_CLIENT_TIMEOUT, 0
+        while left > 0:
             await asyncio.sleep(PAUSE)
-            earlier, requests = requests, self.shell.counters.requests.total()
-            used = requests > earlier or (requests and self.shell.connections)
-            patience = GRACE if used else patience - PAUSE
+            earlier, requests = requests, self.server.counters.requests.total()
+            used = requests > earlier or (requests and self.server.connections)
+            left = GRACE if used else left - PAUSE
         signal.raise_signal(signal.SIGTERM)

@@ -1,4 +1,4 @@
-"""Time as the core sees it: it moves only when the shell says so."""
+"""Time as the core sees it: it moves only when the server says so."""
 
 import heapq
 import itertools
@@ -28,7 +28,7 @@ class Clock:
         self.now = now
         # Apart, since each key may have a fixed timer: a pass over those would itself be a pause.
         self._fixed: Heap = []
-        self._patient: Heap = []
+        self._relative: Heap = []
         self._order = itertools.count()
         self._cancelled = 0
 
@@ -38,9 +38,9 @@ class Clock:
         return heap[0][0] if heap else math.inf
 
     def at(self, when: float, action: Callable[[], object], fixed: bool = False) -> Timer:
-        """A `fixed` timer is for a time of day. The others measure patience, which `postpone` extends."""
+        """A `fixed` timer is for a time of day. The others are timeouts, which `postpone` extends."""
         timer = Timer(self, when, action)
-        heapq.heappush(self._fixed if fixed else self._patient, (when, next(self._order), timer))
+        heapq.heappush(self._fixed if fixed else self._relative, (when, next(self._order), timer))
         return timer
 
     def after(self, seconds: float, action: Callable[[], object]) -> Timer:
@@ -58,23 +58,23 @@ class Clock:
                 action()
 
     def postpone(self, seconds: float) -> None:
-        for _, _, timer in self._patient:
+        for _, _, timer in self._relative:
             timer.when += seconds
-        self._patient = [(timer.when, order, timer) for _, order, timer in self._patient]
-        heapq.heapify(self._patient)
+        self._relative = [(timer.when, order, timer) for _, order, timer in self._relative]
+        heapq.heapify(self._relative)
 
     def note_cancelled(self) -> None:
         self._cancelled += 1
-        if self._cancelled > 64 + (len(self._fixed) + len(self._patient)) // 2:
-            for heap in (self._fixed, self._patient):
+        if self._cancelled > 64 + (len(self._fixed) + len(self._relative)) // 2:
+            for heap in (self._fixed, self._relative):
                 heap[:] = [entry for entry in heap if entry[2].action is not None]
                 heapq.heapify(heap)
             self._cancelled = 0
 
     def _earliest(self) -> Heap:
         """The heap with the next timer."""
-        fixed, patient = self._fixed, self._patient
-        return fixed if fixed and (not patient or fixed[0] < patient[0]) else patient
+        fixed, relative = self._fixed, self._relative
+        return fixed if fixed and (not relative or fixed[0] < relative[0]) else relative
 
 
 class Alarms:

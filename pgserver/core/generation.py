@@ -18,7 +18,7 @@ from pgserver.core.session import Refusal, Request, refusal, withdrawn
 from pgserver.core.store import Store
 
 # How long a verdict waits for the ranks' reports, and for ranks that are late to a mismatch.
-PATIENCE = 0.25
+REPORT_TIMEOUT = 0.25
 KEPT_CLOSED_LANES = 1024
 LONGEST_TEXT = 2**15  # of a fault, since it goes to every member and is kept with the job
 
@@ -153,13 +153,13 @@ class Generation:
         elif fault.cause == Cause.TRANSPORT and step:
             self._judge_link(member, peer, step, printable(fault.text))
         else:
-            deed = printable(fault.text) + ("" if step is None else f" in {verdicts.title(step)}")
-            deed += self._was_waiting_for(member, step)
-            self.end(verdicts.peer_failure(member, deed, fault.text[:LONGEST_TEXT]))
+            reason = printable(fault.text) + ("" if step is None else f" in {verdicts.title(step)}")
+            reason += self._was_waiting_for(member, step)
+            self.end(verdicts.peer_failure(member, reason, fault.text[:LONGEST_TEXT]))
 
     def _was_waiting_for(self, member: Member, step: m.Step | None) -> str:
         # Only after a long wait have all those who arrived said so.
-        if step is None or step.age < 4 * PATIENCE:
+        if step is None or step.age < 4 * REPORT_TIMEOUT:
             return ""
         absent = [rank for rank in verdicts.absent_from(self.members, step) if rank != member.rank]
         return f" after waiting {duration(step.age)} for {name_ranks(absent)}" if absent else ""
@@ -183,8 +183,8 @@ class Generation:
                     return
 
     def _blame_leaver(self, rank: int, step: m.Step, what: str = "the group") -> None:
-        deed = f"left {what}, but is needed for {verdicts.title(step)}"
-        self.end(verdicts.peer_failure(self.members[rank], deed))
+        reason = f"left {what}, but is needed for {verdicts.title(step)}"
+        self.end(verdicts.peer_failure(self.members[rank], reason))
 
     def _judge_link(self, member: Member, peer: Member | None, step: m.Step, text: str) -> None:
         """A link is at fault only if the peer proves to be alive. A dead one is found out meanwhile."""
@@ -207,7 +207,7 @@ class Generation:
             if peer is not None and peer.rank is not None and peer.rank in self.gone:
                 self._blame_leaver(peer.rank, step)
             elif self.ending is None:
-                self._clock.after(PATIENCE, check_leaver)
+                self._clock.after(REPORT_TIMEOUT, check_leaver)
 
         check_leaver()
         if self.ending is None:
@@ -240,7 +240,9 @@ class Generation:
         def first_look(_: list[Member]) -> None:
             steps = verdicts.steps_at(self.members, place)
             if any(verdicts.absent_from(self.members, step) for step in _one_with_ranks(steps)):
-                self._clock.after(PATIENCE, lambda: inquire(self._clock, self.present(), PATIENCE, conclude))
+                self._clock.after(
+                    REPORT_TIMEOUT, lambda: inquire(self._clock, self.present(), REPORT_TIMEOUT, conclude)
+                )
             else:
                 conclude([])
 
@@ -254,7 +256,7 @@ class Generation:
                 where = verdicts.whereabouts(self.members, ranks, self.gone)
                 self.end(self._out_of_step(ranks, f"the ranks are out of step: {where}"))
 
-        inquire(self._clock, self.present(), PATIENCE, first_look)
+        inquire(self._clock, self.present(), REPORT_TIMEOUT, first_look)
 
     @staticmethod
     def _out_of_step(ranks: list[int], message: str) -> m.Ended:
@@ -282,7 +284,7 @@ class Generation:
             timeout = m.Ended(Cause.TIMEOUT.value, message, ranks=Ranks(ranges(absent)))
             self.end(verdicts.mismatch(self.members, steps) or timeout)
 
-        inquire(self._clock, self.present(), 2 * PATIENCE, conclude)
+        inquire(self._clock, self.present(), 2 * REPORT_TIMEOUT, conclude)
 
 
 def _one_with_ranks(steps: dict[int, m.Step]) -> list[m.Step]:

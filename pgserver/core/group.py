@@ -144,8 +144,8 @@ class Group:
             reasons.append(f"{name_ranks(missing)} {absence}")
         behind = [member.rank for member in self.seated if member.request is None and member.rank is not None]
         if behind and self.generation is not None:
-            deed = "still in" if self.live else "not regrouped since"
-            reasons.append(f"{deed} generation {self.generation.number}: {name_ranks(behind)}")
+            where = "still in" if self.live else "not regrouped since"
+            reasons.append(f"{where} generation {self.generation.number}: {name_ranks(behind)}")
         return sorted(missing + behind), "; ".join(reasons)
 
     def _review(self, member: Member) -> None:
@@ -300,14 +300,14 @@ class Group:
                 self.live.end(m.Ended(Cause.FINISHED.value, "every member left in good order"))
         self._remove(member)
 
-    def expel(self, member: Member, deed: str) -> None:
+    def expel(self, member: Member, reason: str) -> None:
         """Go on without `member`. Whatever it sends from now on is refused."""
         if not self._occupies(member) and member not in self._claims:
             return
         when = time.strftime("%Y-%m-%d %H:%M:%S UTC", time.gmtime(self._clock.now))
         member.fate = m.Ended(
             Cause.EXPELLED.value,
-            f"this process, {member}, was expelled from group {self.name!r} at {when}: it {deed}",
+            f"this process, {member}, was expelled from group {self.name!r} at {when}: it {reason}",
         )
         member.session.send(member.fate)
         self._timeout = None
@@ -318,9 +318,9 @@ class Group:
                 member.request = None
                 request.answer(member.fate)
         if member in self.seated and self.generation is not None and member.rank is not None:
-            self.generation.gone[member.rank] = deed
+            self.generation.gone[member.rank] = reason
             during = f" in {verdicts.title(member.report.waiting[0])}" if member.report.waiting else ""
-            self.generation.end(verdicts.peer_failure(member, deed + during))
+            self.generation.end(verdicts.peer_failure(member, reason + during))
         self._remove(member)
 
     def _expel_laggards(self) -> None:
@@ -328,11 +328,11 @@ class Group:
         if not self._regrouping:
             return
         for member in [member for member in self.seated if member.request is None]:
-            patience = member.join.join_timeout
-            if member in self._tried and (left := self._tried[member] + patience - self._clock.now) > 0:
+            timeout = member.join.join_timeout
+            if member in self._tried and (left := self._tried[member] + timeout - self._clock.now) > 0:
                 self._alarms.set("laggards", left + REVIEW, self._expel_laggards)
             else:
-                self.expel(member, f"did not regroup within {duration(patience)}")
+                self.expel(member, f"did not regroup within {duration(timeout)}")
 
     def _occupies(self, member: Member) -> bool:
         return member in self.seated or member in self.newcomers

@@ -196,11 +196,11 @@ class Job:
             else:
                 session.send(member.fate)
 
-    def lapsed(self, session: Session, deed: str) -> None:
+    def lapsed(self, session: Session, reason: str) -> None:
         self.store.drop_ephemeral(session)
         if session in self.members:
             group, member = self.members[session]
-            group.expel(member, deed)
+            group.expel(member, reason)
 
     def remove(self, session: Session) -> None:
         del self.sessions[session]

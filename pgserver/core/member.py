@@ -54,11 +54,11 @@ class Member:
 def inquire(
     clock: Clock,
     members: Iterable[Member],
-    patience: float,
+    timeout: float,
     then: Callable[[list[Member]], object],
     stacks: bool = False,
 ) -> None:
-    """Ask `members` for reports. `then` gets those that stayed silent, at the latest after `patience`."""
+    """Ask `members` for reports. `then` gets those that stayed silent, at the latest after `timeout`."""
     silent = dict.fromkeys(members, 0)  # -> the number of its inquiry
     if not silent:
         then([])
@@ -69,7 +69,7 @@ def inquire(
             member.stop_asking(inquiry)
         then(list(silent))
 
-    timer = clock.after(patience, give_up)
+    timer = clock.after(timeout, give_up)
 
     def listener(member: Member) -> Callable[[], None]:
         def heard() -> None:

@@ -103,13 +103,13 @@ class _Restorer:
             group = job.groups[name] = Group(self._daemon.clock, job, name, number)
             members, gone = [], {}
             for rank in range(size):
-                session_id, join, deed, fate = self._tables["seat"][job_name, name, rank]
-                session = self._roster.sessions[session_id] if deed is None else self._nobody(job_name)
+                session_id, join, reason, fate = self._tables["seat"][job_name, name, rank]
+                session = self._roster.sessions[session_id] if reason is None else self._nobody(job_name)
                 members.append(_member(session, join, rank, fate))
-                if deed is None:
+                if reason is None:
                     job.members[session] = group, members[-1]
                 else:
-                    gone[rank] = deed
+                    gone[rank] = reason
             group.resume(members, gone, commits, started, ending and from_fields(m.Ended, ending))
         for (session_id,), (join, rank, fate) in self._tables["fate"].items():
             session = self._roster.sessions[session_id]

@@ -24,7 +24,7 @@ class Peer(Protocol):
 
 
 Output = tuple[Peer, int, Message | None]
-"""Something for the shell to do: send a message with an id, or close the connection if there is none."""
+"""Something for the server to do: send a message with an id, or close the connection if there is none."""
 
 
 class Refusal(Exception):

@@ -20,7 +20,7 @@ from pgserver.core.group import Group
 from pgserver.core.job import Ending, Job
 from pgserver.core.member import Member, inquire
 
-PATIENCE = 0.5  # a rank that takes longer to answer is shown as silent
+REPORT_TIMEOUT = 0.5  # a rank that takes longer to answer is shown as silent
 FRESH = 0.5  # a report this young is not asked for again
 MOST_ASKED = 256  # ranks, for one status
 RECENT_ENDINGS = 3  # for each job, when all jobs are shown
@@ -40,7 +40,7 @@ def collect(
         survey = _Survey(clock.now, set(silent), set(chosen) if detailed else None, query.stacks)
         then({"version": pgproto.__version__, "now": clock.now, "jobs": list(map(survey.job, jobs()))})
 
-    inquire(clock, filter(_is_reachable, asked), PATIENCE, reply, detailed and query.stacks)
+    inquire(clock, filter(_is_reachable, asked), REPORT_TIMEOUT, reply, detailed and query.stacks)
 
 
 def explain(clock: Clock, group: Group, then: Callable[[str], object]) -> None:
@@ -50,7 +50,7 @@ def explain(clock: Clock, group: Group, then: Callable[[str], object]) -> None:
         then(Activity(group, clock.now, set(silent)).verdict())
 
     stale = [member for member in _choose([group], clock.now) if clock.now - member.reported > FRESH]
-    inquire(clock, filter(_is_reachable, stale), PATIENCE, reply)
+    inquire(clock, filter(_is_reachable, stale), REPORT_TIMEOUT, reply)
 
 
 def _is_reachable(member: Member) -> bool:

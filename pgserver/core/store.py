@@ -173,7 +173,7 @@ class Store:
             self._announce(key)
 
     def _update(self, key: str, value: bytes) -> None:
-        """Change a value, keeping its expiry and owner."""
+        """Change a value, committing its expiry and owner."""
         self._check_room({key: value})
         if (entry := self.entries.get(key)) is None:
             self.link(key, value, None, None)

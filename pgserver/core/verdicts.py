@@ -68,12 +68,12 @@ def _doing(member: Member) -> str:
     return "has started no operation" if report.inquiry else "does not answer"
 
 
-def peer_failure(member: Member, deed: str, text: str | None = None) -> m.Ended:
+def peer_failure(member: Member, reason: str, text: str | None = None) -> m.Ended:
     assert member.rank is not None
     endpoint = member.join.endpoint
     return m.Ended(
         Cause.PEER.value,
-        f"{member} {deed}",
+        f"{member} {reason}",
         ranks=Ranks(str(member.rank)),
         host=endpoint.host,
         pid=endpoint.pid,

@@ -13,7 +13,7 @@ from pgserver.net import tls
 from pgserver.protocols.service import Conversation
 
 if TYPE_CHECKING:
-    from pgserver.server import Shell
+    from pgserver.server import Server
 
 Accept = Callable[["Connection"], Conversation]
 
@@ -30,11 +30,11 @@ class Connection(asyncio.Protocol):
         "_conversation",
         "_copied",
         "_holding",
+        "_limits",
         "_offset",
         "_paused",
-        "_pool",
         "_queue",
-        "_shell",
+        "_server",
         "_tls",
         "_transport",
         "_turn_due",
@@ -46,11 +46,11 @@ class Connection(asyncio.Protocol):
 
     _transport: asyncio.Transport
 
-    def __init__(self, shell: "Shell", accept: Accept | None) -> None:
+    def __init__(self, server: "Server", accept: Accept | None) -> None:
         self.surplus = False  # over the limit on connections: let in only to be told so
         self.moved = 0  # bytes, in both directions
-        self._shell = shell
-        self._pool = shell.connections
+        self._server = server
+        self._limits = server.connections
         self._accept = accept
         self._conversation: Conversation | None = None
         self._tls: tls.Tls | None = None
@@ -83,9 +83,9 @@ class Connection(asyncio.Protocol):
         """
         if self._closing:
             return
-        keeper = self._shell.keeper
-        ticket = keeper.ticket() if keeper is not None and durable else 0
-        held = keeper is not None and ticket > keeper.committed
+        committer = self._server.committer
+        ticket = committer.ticket() if committer is not None and durable else 0
+        held = committer is not None and ticket > committer.committed
         for piece in pieces:
             if not (held or self._queue or self._congested or len(piece) >= LARGE):
                 self._emit(piece)
@@ -93,7 +93,7 @@ class Connection(asyncio.Protocol):
             self._queue.append((ticket, piece))
             self.queued += len(piece)
             if len(piece) >= LARGE:
-                self._pool.pin(piece)
+                self._limits.pin(piece)
             else:
                 self._copied += len(piece)
         if self._queue:
@@ -102,12 +102,12 @@ class Connection(asyncio.Protocol):
     def established(self) -> None:
         """The handshake is over, so its deadline no longer holds."""
         if not (self.surplus or self._closing):
-            self._pool.clear_deadline(self)
+            self._limits.clear_deadline(self)
 
     def close(self) -> None:
         """Send what is queued and hang up. A client that does not read is cut off in the end."""
         if not self._closing:
-            self._pool.set_deadline(self)
+            self._limits.set_deadline(self)
         self._closing = True
         self.send()
 
@@ -117,11 +117,11 @@ class Connection(asyncio.Protocol):
 
     def send(self) -> None:
         """Hand the transport what is committed, for as long as it takes more."""
-        keeper, queue = self._shell.keeper, self._queue
+        committer, queue = self._server.committer, self._queue
         while queue and not self._congested:
             ticket, piece = queue[0]
-            if keeper is not None and ticket > keeper.committed:
-                keeper.hold(self)
+            if committer is not None and ticket > committer.committed:
+                committer.hold(self)
                 break
             part = piece[self._offset : self._offset + SLICE]
             self._offset += SLICE
@@ -141,11 +141,11 @@ class Connection(asyncio.Protocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
-        self._pool.add(self)
+        self._limits.add(self)
 
     def data_received(self, data: bytes) -> None:
         self.moved += len(data)
-        self._shell.counters.bytes_received += len(data)
+        self._server.counters.bytes_received += len(data)
         self._take_turn(data)
 
     def eof_received(self) -> bool:
@@ -164,7 +164,7 @@ class Connection(asyncio.Protocol):
         conversation, self._conversation = self._conversation, None
         if conversation is not None:
             conversation.closed()
-            self._shell.flush()
+            self._server.flush()
 
     def _take_turn(self, data: bytes) -> None:
         if self._closing:
@@ -176,9 +176,9 @@ class Connection(asyncio.Protocol):
             if self._conversation is not None:
                 self._conversation.received(data)
         except ProtocolError as error:
-            self._pool.note_drop(self, "protocol", str(error))
+            self._limits.note_drop(self, "protocol", str(error))
             self.close()
-        self._shell.flush()
+        self._server.flush()
         if self._closing:
             return
         left_over = self._conversation is not None and self._conversation.buffered > 0
@@ -194,17 +194,17 @@ class Connection(asyncio.Protocol):
     def _unwrap(self, data: bytes) -> bytes:
         """Take off TLS, and let the first byte inside pick the conversation."""
         if self._tls is None and data and data[0] == tls.FIRST_BYTE:
-            if self._shell.tls is None:
+            if self._server.tls is None:
                 self._emit(PREAMBLE)  # not TLS, which the client can tell from a daemon that is going down
                 raise ProtocolError("it speaks TLS, and this daemon has no --tls-cert")
-            self._tls = tls.Tls(self._shell.tls)
+            self._tls = tls.Tls(self._server.tls)
         if self._tls is not None:
             try:
                 data = self._tls.decrypt(data)
             finally:
                 self._transport.write(self._tls.outgoing())
         if self._conversation is None and data:
-            self._conversation = (self._accept or self._shell.service_for(data))(self)
+            self._conversation = (self._accept or self._server.service_for(data))(self)
         return data
 
     def _ask_for_turn(self) -> None:
@@ -223,24 +223,24 @@ class Connection(asyncio.Protocol):
     def _emit(self, data: bytes) -> None:
         if not self._transport.is_closing():
             self.moved += len(data)
-            self._shell.counters.bytes_sent += len(data)
+            self._server.counters.bytes_sent += len(data)
             self._transport.write(data if self._tls is None else self._tls.encrypt(data))
 
     def _drop_first(self) -> None:
         _, piece = self._queue.popleft()
         self._offset = 0
         if len(piece) >= LARGE:
-            self._pool.unpin(piece)
+            self._limits.unpin(piece)
         else:
             self._copied -= len(piece)
 
     def _account(self) -> None:
         received = 0 if self._conversation is None else self._conversation.buffered
         self._holding = bool(received or self._queue)
-        self._pool.account(self, received + self._copied, self._holding)
+        self._limits.account(self, received + self._copied, self._holding)
 
     def _forget_all(self) -> None:
         self._closing = True
         while self._queue:
             self._drop_first()
-        self._pool.remove(self)
+        self._limits.remove(self)

@@ -29,7 +29,7 @@ class Holding:
     size: int = 0
 
 
-class Pool:
+class ConnectionLimits:
     def __init__(self, limits: Limits, counters: Counters) -> None:
         descriptors, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
         self.capacity = max(1, min(limits.max_connections, descriptors - SPARE_DESCRIPTORS))

@@ -20,7 +20,7 @@ from pgserver.persistence.storage import Storage, StorageFull, Superseded
 from pgserver.protocols.service import StartError
 
 if TYPE_CHECKING:
-    from pgserver.server import Shell
+    from pgserver.server import Server
 
 log = logging.getLogger("pgserver")
 
@@ -29,14 +29,14 @@ RETRY = 2.0  # between attempts to write to full storage
 BALLAST = 2**18  # what must fit before writes are taken again
 
 
-class Keeper:
+class Committer:
     """Batches are numbered from 1. Output waits for its ticket: the batch with all changes before it."""
 
-    def __init__(self, shell: "Shell", storage: Storage) -> None:
+    def __init__(self, server: "Server", storage: Storage) -> None:
         self.committed = 0
         self.committing_since = math.inf
         self.loaded = asyncio.Event()
-        self._shell = shell
+        self._server = server
         self._storage = storage
         self._taken = 0
         self._awaited = 0  # the last batch that output has to wait for
@@ -46,7 +46,7 @@ class Keeper:
         storage.on_waiting = self._explain_wait
 
     def ticket(self) -> int:
-        daemon = self._shell.daemon
+        daemon = self._server.daemon
         urgent = daemon.journal.urgent and daemon.read_only is None
         if daemon.unavailable is None and (urgent or not self._storage.certain):
             self._awaited = self._taken + 1
@@ -82,19 +82,19 @@ class Keeper:
             records = await self._storage.open(self._step_down)
             if self._superseded is None:
                 break
-        daemon = self._shell.new_core(durable=True)
+        daemon = self._server.new_core(durable=True)
         try:
             restore(daemon, records)
         except Unreadable as error:
             raise StartError(f"cannot use {self._storage}: {error}") from None
         daemon.journal.put(("ballast",), None)
-        self._shell.daemon = daemon
+        self._server.daemon = daemon
         self.loaded.set()
         log.info("loaded %s: %d jobs, %d clients", self._storage, len(daemon.jobs), len(daemon.sessions))
         return daemon
 
     def _explain_wait(self, why: str) -> None:
-        self._shell.daemon.unavailable = why
+        self._server.daemon.unavailable = why
 
     def _step_down(self, cause: str) -> None:
         if self._superseded is None:
@@ -104,7 +104,7 @@ class Keeper:
             self._wake.set()
 
     def _unload(self, why: str) -> None:
-        self._shell.withdraw_core(why)
+        self._server.withdraw_core(why)
         self._held.clear()
         self._awaited = self.committed = self._taken
 
@@ -134,7 +134,7 @@ class Keeper:
                 retry_at = monotonic() + RETRY
         daemon.journal.put(("ballast",), None)
         daemon.resume_writes()
-        self._shell.flush()
+        self._server.flush()
         log.info("%s has room again", self._storage)
 
     async def _nap(self, seconds: float) -> None:
@@ -146,7 +146,7 @@ class Keeper:
         self._check_standing()
 
     async def _commit(self, batch: Batch) -> None:
-        counters = self._shell.counters
+        counters = self._server.counters
         self._taken += 1
         self.committing_since = monotonic()
         try:

@@ -7,7 +7,7 @@ from pgproto import messages as m
 from pgproto.framing import Frame
 from pgserver.core.access import Rights
 from pgserver.core.store import Store
-from pgserver.server import Shell
+from pgserver.server import Server
 
 
 class LocalSession:
@@ -17,21 +17,21 @@ class LocalSession:
     """
 
     def __init__(
-        self, shell: Shell, job: str, rights: Rights, on_end: Callable[[], object] = lambda: None
+        self, server: Server, job: str, rights: Rights, on_end: Callable[[], object] = lambda: None
     ) -> None:
         """Job "" is for asking about the daemon. `on_end` runs if the job is deleted. Raises Refusal."""
-        self._shell = shell
-        self._daemon = shell.daemon
+        self._server = server
+        self._daemon = server.daemon
         self._ids = itertools.count(1)
         self._waiting: dict[int, Callable[[m.Message], object]] = {}
         self._on_end = on_end
-        self.store: Store = self._daemon.open_local(self, job, rights, shell.now()).store
+        self.store: Store = self._daemon.open_local(self, job, rights, server.now()).store
         """For reading. Change it only through requests."""
 
     def call(self, message: m.Message) -> m.Message:
         """The reply, at once. A request that would wait is withdrawn, and its reply says so."""
-        reply = self._daemon.call(self, message, self._shell.now())
-        self._shell.flush_soon()
+        reply = self._daemon.call(self, message, self._server.now())
+        self._server.flush_soon()
         return reply
 
     def send(self, message: m.Message, then: Callable[[m.Message], object]) -> int:
@@ -49,8 +49,8 @@ class LocalSession:
         """Withdraw all waits. No callback runs after this."""
         self._waiting.clear()
         self._on_end = lambda: None
-        self._daemon.disconnected(self, self._shell.now())
-        self._shell.flush_soon()
+        self._daemon.disconnected(self, self._server.now())
+        self._server.flush_soon()
 
     def deliver(self, request_id: int, message: m.Message | None) -> None:
         if message is None:
@@ -60,5 +60,5 @@ class LocalSession:
 
     def _tell(self, request_id: int, message: m.Message) -> None:
         if self._daemon.greeted(self):
-            self._daemon.receive(self, Frame(request_id, message), self._shell.now())
-            self._shell.flush_soon()
+            self._daemon.receive(self, Frame(request_id, message), self._server.now())
+            self._server.flush_soon()

@@ -8,7 +8,7 @@ from pgproto.shape import Bounds
 from pgserver.core.daemon import ALIVE
 from pgserver.net.connection import Connection
 from pgserver.protocols.service import Conversation, Service
-from pgserver.server import Shell
+from pgserver.server import Server
 
 
 class NativeService(Service):
@@ -16,16 +16,16 @@ class NativeService(Service):
 
     def accept(self, connection: Connection) -> Conversation:
         connection.write(PREAMBLE, durable=False)
-        return NativeConversation(self.shell, connection)
+        return NativeConversation(self.server, connection)
 
 
 class NativeConversation(Conversation):
-    __slots__ = ("_connection", "_decoder", "_greeted", "_shell")
+    __slots__ = ("_connection", "_decoder", "_greeted", "_server")
 
-    def __init__(self, shell: Shell, connection: Connection) -> None:
-        self._shell = shell
+    def __init__(self, server: Server, connection: Connection) -> None:
+        self._server = server
         self._connection = connection
-        self._decoder = Decoder(MAX_HELLO, Bounds(shell.limits.max_nesting, shell.limits.max_items))
+        self._decoder = Decoder(MAX_HELLO, Bounds(server.limits.max_nesting, server.limits.max_items))
         self._greeted = False
 
     @property
@@ -33,8 +33,8 @@ class NativeConversation(Conversation):
         return self._decoder.buffered
 
     def received(self, data: bytes) -> None:
-        shell, decoder, connection = self._shell, self._decoder, self._connection
-        daemon, now = shell.daemon, shell.now()
+        server, decoder, connection = self._server, self._decoder, self._connection
+        daemon, now = server.daemon, server.now()
         decoder.feed(data)
         while not connection.busy and (frame := decoder.next_frame()):
             if self._greeted:
@@ -43,11 +43,11 @@ class NativeConversation(Conversation):
                 self._greet(frame, now)
             if not decoder.buffered:
                 return
-            shell.flush()  # so that `busy` knows of the replies
+            server.flush()  # so that `busy` knows of the replies
         daemon.heard(self, now)
 
     def closed(self) -> None:
-        self._shell.daemon.disconnected(self, self._shell.now())
+        self._server.daemon.disconnected(self, self._server.now())
 
     def deliver(self, request_id: int, message: m.Message | None) -> None:
         if message is None:
@@ -58,20 +58,20 @@ class NativeConversation(Conversation):
             self._connection.write(encode(request_id, message), durable=message is not ALIVE)
 
     def _greet(self, frame: Frame, now: float) -> None:
-        shell = self._shell
-        if shell.tls is not None and not self._connection.secure:
+        server = self._server
+        if server.tls is not None and not self._connection.secure:
             self._turn_away(frame, Code.AUTH, "it takes only TLS: write its address with pgcomms://")
         elif self._connection.surplus:
-            self._turn_away(frame, Code.LIMIT, shell.connections.refusal())
+            self._turn_away(frame, Code.LIMIT, server.connections.refusal())
         else:
-            shell.daemon.receive(self, frame, now)
-            if shell.daemon.greeted(self):
+            server.daemon.receive(self, frame, now)
+            if server.daemon.greeted(self):
                 self._greeted = True
-                self._decoder.max_frame = shell.limits.max_frame
+                self._decoder.max_frame = server.limits.max_frame
                 self._connection.established()
 
     def _turn_away(self, hello: Frame, code: Code, why: str) -> None:
-        self._shell.counters.refusals[code.value] += 1
+        self._server.counters.refusals[code.value] += 1
         self._connection.write(encode(hello.id, m.Refused(code.value, why)), durable=False)
         self._connection.close()
 

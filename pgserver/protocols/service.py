@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, ClassVar
 
 if TYPE_CHECKING:
     from pgserver.net.connection import Connection
-    from pgserver.server import Shell
+    from pgserver.server import Server
 
 
 class StartError(Exception):
@@ -39,8 +39,8 @@ class Service(ABC):
     first_bytes: ClassVar[bytes]
     """A connection to the main port that opens with one of these is this service's."""
 
-    def __init__(self, shell: "Shell", options: argparse.Namespace) -> None:
-        self.shell = shell
+    def __init__(self, server: "Server", options: argparse.Namespace) -> None:
+        self.server = server
         self.options = options
 
     @staticmethod  # noqa: B027

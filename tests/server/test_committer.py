@@ -1,4 +1,4 @@
-"""The shell over a storage whose every commit the test lets through, fails or fences."""
+"""The server over a storage whose every commit the test lets through, fails or fences."""
 
 import asyncio
 import contextlib
@@ -12,7 +12,7 @@ from pgserver.core.access import Access
 from pgserver.core.limits import Limits
 from pgserver.persistence.storage import Storage, StorageFull, Superseded
 from pgserver.protocols.native import NativeService
-from pgserver.server import Shell, bind
+from pgserver.server import Server, bind
 from tests.support.core import World
 
 
@@ -51,15 +51,15 @@ class Scripted(Storage):
 @pytest.fixture
 async def served():
     storage, listener = Scripted(), bind(Address("127.0.0.1", 0))
-    shell = Shell(Address(*listener.getsockname()), False, Limits(), Access(), storage)
-    shell.services = [NativeService(shell, None)]
-    keeping = asyncio.create_task(shell.keeper.run())
-    await shell.listen(listener)
-    yield storage, lambda **more: pgcomm.connect(str(shell.address), job="job", **{"timeout": 60} | more)
-    shell.close()
-    keeping.cancel()
+    server = Server(Address(*listener.getsockname()), False, Limits(), Access(), storage)
+    server.services = [NativeService(server, None)]
+    committing = asyncio.create_task(server.committer.run())
+    await server.listen(listener)
+    yield storage, lambda **more: pgcomm.connect(str(server.address), job="job", **{"timeout": 60} | more)
+    server.close()
+    committing.cancel()
     with contextlib.suppress(asyncio.CancelledError):
-        await keeping
+        await committing
 
 
 async def test_nothing_is_revealed_before_its_commit_and_nobody_lapses_meanwhile(served):

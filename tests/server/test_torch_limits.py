@@ -12,7 +12,7 @@ from pgserver.core.limits import Limits
 from pgserver.protocols.native import NativeService
 from pgserver.protocols.torchstore.service import MAIN_JOB, TorchService
 from pgserver.protocols.torchstore.wire import MAGIC, Op
-from pgserver.server import Shell, bind
+from pgserver.server import Server, bind
 
 OPENING = struct.pack("<BI", Op.VALIDATE, MAGIC)
 PING = bytes([Op.PING]) + b"PING"
@@ -30,14 +30,14 @@ def about(op, key):
 @contextlib.asynccontextmanager
 async def serve(**limits):
     listener = bind(Address("127.0.0.1", 0))
-    shell = Shell(Address(*listener.getsockname()), False, Limits(**limits), Access())
-    shell.services = [NativeService(shell, None), TorchService(shell, argparse.Namespace())]
-    await shell.listen(listener)
+    server = Server(Address(*listener.getsockname()), False, Limits(**limits), Access())
+    server.services = [NativeService(server, None), TorchService(server, argparse.Namespace())]
+    await server.listen(listener)
     with contextlib.ExitStack() as stack:
-        stack.callback(shell.close)
+        stack.callback(server.close)
 
         async def connect():
-            reader, writer = await asyncio.open_connection(*shell.address)
+            reader, writer = await asyncio.open_connection(*server.address)
             stack.callback(writer.close)
             writer.write(OPENING)
 
@@ -50,21 +50,21 @@ async def serve(**limits):
             return ask
 
         async with asyncio.timeout(60):
-            yield shell, connect
+            yield server, connect
 
 
-async def leave_stale_key(shell):
-    async with pgcomm.connect(str(shell.address), job=MAIN_JOB) as store:
+async def leave_stale_key(server):
+    async with pgcomm.connect(str(server.address), job=MAIN_JOB) as store:
         await store.set(STALE, b"old")
 
 
 async def test_waits_count_against_the_jobs_limit_until_they_end():
-    async with serve(max_job_pending=25_000) as (shell, connect):
+    async with serve(max_job_pending=25_000) as (server, connect):
         first, second, third = [await connect() for _ in range(3)]
         keys = [letter * 10_000 for letter in "abc"]
         assert await first(about(Op.WAIT, keys[0])) == await second(about(Op.WAIT, keys[1])) == b""
         assert await third(about(Op.WAIT, keys[2])) is None
-        quota = shell.daemon.jobs[MAIN_JOB].quota
+        quota = server.daemon.jobs[MAIN_JOB].quota
         assert await first(bytes([Op.CANCEL_WAIT])) == b"\x01"
         assert await second(bytes([Op.SET]) + string(keys[1].encode()) + string(b"")) == b"\x00"
         assert quota.pending < 10_000
@@ -79,18 +79,18 @@ async def test_a_connection_over_the_limit_is_refused_at_once():
 
 
 async def test_stale_keys_that_a_full_disk_kept_are_never_served():
-    async with serve() as (shell, connect):
-        await leave_stale_key(shell)
-        shell.daemon.read_only = "the disk is full"
+    async with serve() as (server, connect):
+        await leave_stale_key(server)
+        server.daemon.read_only = "the disk is full"
         assert await (await connect())() is None
-        shell.daemon.read_only = None
+        server.daemon.read_only = None
         assert await (await connect())(about(Op.CHECK, STALE)) == b"\x01"
 
 
 async def test_stale_keys_of_a_state_that_was_loaded_again_are_never_served():
-    async with serve() as (shell, connect):
+    async with serve() as (server, connect):
         assert await (await connect())() == b""
-        shell.withdraw_core("it is standing by")
-        shell.daemon = shell.new_core(durable=False)
-        await leave_stale_key(shell)
+        server.withdraw_core("it is standing by")
+        server.daemon = server.new_core(durable=False)
+        await leave_stale_key(server)
         assert await (await connect())(about(Op.CHECK, STALE)) == b"\x01"

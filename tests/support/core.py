@@ -16,7 +16,7 @@ def through_the_wire(request_id, message):
 
 
 class World:
-    """Like the shell, it commits before it lets output go, and leaves changes that are not urgent."""
+    """Like the server, it commits before it lets output go, and leaves changes that are not urgent."""
 
     def __init__(self, access=None, records=(), now=1000.0, **limits):
         self.now = now

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from pgserver.protocols.http.site import Site
 
 
-class WebService(Service):
+class HttpService(Service):
     first_bytes = string.ascii_letters.encode()
 
     @functools.cached_property
@@ -19,7 +19,7 @@ class WebService(Service):
         # Imported on first use: most daemons that `pgcomm run` starts never see HTTP.
         from pgserver.protocols.http.site import Site
 
-        return Site(self.shell)
+        return Site(self.server)
 
     def accept(self, connection: Connection) -> Conversation:
         return self._site.accept(connection)

@@ -14,7 +14,7 @@ import pgproto
 from pgproto.errors import Cause, Code
 from pgserver.core.activity import Activity, Phase, State
 from pgserver.protocols.http.exchange import Response
-from pgserver.server import Shell
+from pgserver.server import Server
 
 _CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 _REFUSALS = set(Code) - {Code.WITHDRAWN}
@@ -22,8 +22,8 @@ _ENDINGS = set(Cause) - {Cause.EXPELLED}
 
 
 class Metrics(Collector):
-    def __init__(self, shell: Shell) -> None:
-        self._shell = shell
+    def __init__(self, server: Server) -> None:
+        self._server = server
         self._registry = CollectorRegistry()
         self._registry.register(self)
         ProcessCollector(registry=self._registry)
@@ -37,17 +37,17 @@ class Metrics(Collector):
         yield from self._totals()
 
     def _gauges(self) -> Iterator[Metric]:
-        shell = self._shell
-        jobs = [job for job in shell.daemon.jobs.values() if job.name]
-        now = shell.now()
+        server = self._server
+        jobs = [job for job in server.daemon.jobs.values() if job.name]
+        now = server.now()
         groups = [Activity(group, now) for job in jobs for group in job.groups.values()]
         longest_wait = max((group.waits[0].age for group in groups if group.waits), default=0.0)
         ranks = {state.value: sum(len(group.ranks[state]) for group in groups) for state in State}
 
         for name, meaning, value in (
-            ("serving", "1 if it serves clients; 0 while loading or standing by.", shell.serving),
-            ("writes_refused", "1 while storage fails, as on a full disk.", shell.trouble is not None),
-            ("connections", "Open connections, of all protocols.", len(shell.connections)),
+            ("serving", "1 if it serves clients; 0 while loading or standing by.", server.serving),
+            ("writes_refused", "1 while storage fails, as on a full disk.", server.trouble is not None),
+            ("connections", "Open connections, of all protocols.", len(server.connections)),
             ("jobs", "Jobs, also those without clients.", len(jobs)),
             ("clients", "Connected clients of all jobs.", sum(job.connected for job in jobs)),
             ("keys", "Keys and queue items of all jobs.", sum(job.quota.keys for job in jobs)),
@@ -61,7 +61,7 @@ class Metrics(Collector):
         yield _filled(states, ranks, State)
 
     def _totals(self) -> Iterator[Metric]:
-        counters = self._shell.counters
+        counters = self._server.counters
         for name, meaning, value in (
             ("connections_accepted", "Connections accepted.", counters.accepted),
             ("received_bytes", "Bytes received.", counters.bytes_received),

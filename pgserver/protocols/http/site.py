@@ -16,7 +16,7 @@ from pgserver.protocols.http.conversation import HttpConversation, Route
 from pgserver.protocols.http.exchange import HttpError, Request, Response
 from pgserver.protocols.http.metrics import Metrics
 from pgserver.protocols.local import LocalSession
-from pgserver.server import Shell
+from pgserver.server import Server
 
 _FILES = {
     "/": ("index.html", "text/html; charset=utf-8"),
@@ -28,9 +28,9 @@ _STATUS_PARAMETERS = ("job", "ranks", "stacks")
 
 
 class Site:
-    def __init__(self, shell: Shell) -> None:
-        self._shell = shell
-        self._metrics = Metrics(shell)
+    def __init__(self, server: Server) -> None:
+        self._server = server
+        self._metrics = Metrics(server)
         folder = resources.files("pgserver.protocols.http") / "static"
         self._files = {
             path: Response((folder / name).read_bytes(), kind) for path, (name, kind) in _FILES.items()
@@ -46,10 +46,10 @@ class Site:
     def _route(self, request: Request, conversation: HttpConversation) -> None:
         if probe := self._probes.get(request.path):
             return probe(request, conversation)
-        shell = self._shell
-        if shell.tls is not None and not conversation.connection.secure:
+        server = self._server
+        if server.tls is not None and not conversation.connection.secure:
             raise HttpError(HTTPStatus.FORBIDDEN, "this daemon uses TLS: change the address to https://")
-        if not (shell.public or shell.access.required or _is_local_name(request.host)):
+        if not (server.public or server.access.required or _is_local_name(request.host)):
             # Or any web site could read the status, by pointing a name of its own at 127.0.0.1.
             complaint = "a daemon on loopback without tokens answers only to localhost or a numeric address"
             raise HttpError(HTTPStatus.FORBIDDEN, complaint)
@@ -59,22 +59,22 @@ class Site:
 
     def _rights(self, request: Request) -> Rights:
         try:
-            return self._shell.access.check(request.token)
+            return self._server.access.check(request.token)
         except Refusal:
             complaint = "unknown token" if request.token else "send a token: `Authorization: Bearer TOKEN`"
             raise HttpError(HTTPStatus.UNAUTHORIZED, complaint, {"WWW-Authenticate": "Bearer"}) from None
 
     def _health(self, request: Request, conversation: HttpConversation) -> None:
         """Always 200: restarting would cure neither a full disk nor being a standby."""
-        if not self._shell.serving:
+        if not self._server.serving:
             text = "ok, but not serving"
         else:
-            text = "ok, but writes are refused" if self._shell.trouble else "ok"
+            text = "ok, but writes are refused" if self._server.trouble else "ok"
         conversation.respond(Response(f"{text}\n".encode()))
 
     def _readiness(self, request: Request, conversation: HttpConversation) -> None:
         """For a load balancer: 200 from the active daemon alone."""
-        if not self._shell.serving:
+        if not self._server.serving:
             raise HttpError(HTTPStatus.SERVICE_UNAVAILABLE, "standing by")
         conversation.respond(Response(b"active\n"))
 
@@ -94,7 +94,7 @@ class Site:
 
         rights, query = self._rights(request), _status_query(request.parameters)
         try:
-            session = LocalSession(self._shell, "", rights, on_end=conversation.connection.close)
+            session = LocalSession(self._server, "", rights, on_end=conversation.connection.close)
         except Refusal as refused:
             raise _refused(refused.reply) from None
         conversation.on_closed = session.close

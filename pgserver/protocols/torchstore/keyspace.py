@@ -12,7 +12,7 @@ from pgserver.core.access import Rights
 from pgserver.core.index import unfile
 from pgserver.core.session import WAIT_WEIGHT, Refusal
 from pgserver.protocols.local import LocalSession
-from pgserver.server import Shell
+from pgserver.server import Server
 
 MAX_FAMILIES = 1000  # that one connection uses
 KEY_WEIGHT = 384  # roughly what the objects behind an awaited key take
@@ -60,15 +60,15 @@ class Family:
 class Keyspace:
     """Whatever the core refuses is a ProtocolError: closing is this protocol's only way to refuse."""
 
-    def __init__(self, shell: Shell, job: str) -> None:
+    def __init__(self, server: Server, job: str) -> None:
         self._clients: set[Client] = set()
         self._families: dict[str, Family] = {}
         self._waiting: dict[str, dict[Client, None]] = {}
         self._at_barrier: dict[str, dict[Client, None]] = {}
         self._pushing = False
-        self._shell, self._core = shell, shell.daemon
+        self._server, self._core = server, server.daemon
         try:
-            self._session = LocalSession(shell, job, Rights((job,)), on_end=self._close)
+            self._session = LocalSession(server, job, Rights((job,)), on_end=self._close)
         except Refusal as refusal:
             raise _complaint(refusal.reply) from None
         self._store = self._session.store
@@ -78,7 +78,7 @@ class Keyspace:
     @property
     def tidy(self) -> bool:
         """Whether no family's keys are left. A core that was loaded since may have any."""
-        return not self._families and self._core is self._shell.daemon
+        return not self._families and self._core is self._server.daemon
 
     def sweep(self) -> None:
         """Delete the families whose clients went with an earlier run of the daemon, or else close."""

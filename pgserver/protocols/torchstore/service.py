@@ -12,7 +12,7 @@ from pgserver.net.connection import Connection
 from pgserver.protocols.service import Conversation, Service, StartError
 from pgserver.protocols.torchstore.conversation import TorchConversation
 from pgserver.protocols.torchstore.keyspace import Keyspace
-from pgserver.server import Shell, bind
+from pgserver.server import Server, bind
 
 log = logging.getLogger("pgserver")
 
@@ -24,8 +24,8 @@ _PORTS = re.compile(r"(?:(?P<host>.+):)?(?P<first>[0-9]{1,5})(?:-(?P<last>[0-9]{
 class TorchService(Service):
     first_bytes = b"\x00"
 
-    def __init__(self, shell: Shell, options: argparse.Namespace) -> None:
-        super().__init__(shell, options)
+    def __init__(self, server: Server, options: argparse.Namespace) -> None:
+        super().__init__(server, options)
         self._keyspaces: dict[str, Keyspace] = {}
 
     @staticmethod
@@ -38,15 +38,15 @@ class TorchService(Service):
         )
 
     async def start(self) -> None:
-        for address in _addresses(self.options.torch_ports or "", self.shell.address.host):
+        for address in _addresses(self.options.torch_ports or "", self.server.address.host):
             listener = bind(address)
             port = listener.getsockname()[1]
             job = f"{MAIN_JOB}-{port}"
-            await self.shell.listen(listener, functools.partial(self._converse, job))
+            await self.server.listen(listener, functools.partial(self._converse, job))
             log.info("serving torch's TCPStore on %s port %d, as job %r", address.host, port, job)
 
     def accept(self, connection: Connection) -> Conversation:
-        if self.shell.access.required or self.shell.tls is not None:
+        if self.server.access.required or self.server.tls is not None:
             raise ProtocolError(
                 "torch's TCPStore protocol has no tokens and no TLS: give it a port with --torch-ports"
             )
@@ -54,13 +54,13 @@ class TorchService(Service):
 
     def _converse(self, job: str, connection: Connection) -> Conversation:
         if connection.surplus:
-            raise ProtocolError(self.shell.connections.refusal())
-        return TorchConversation(connection, self.shell.limits, lambda: self._keyspace(job))
+            raise ProtocolError(self.server.connections.refusal())
+        return TorchConversation(connection, self.server.limits, lambda: self._keyspace(job))
 
     def _keyspace(self, job: str) -> Keyspace:
         earlier = self._keyspaces.get(job)
         if earlier is None or earlier.closed:
-            keyspace = Keyspace(self.shell, job)
+            keyspace = Keyspace(self.server, job)
             if earlier is None or not earlier.tidy:
                 keyspace.sweep()
             self._keyspaces[job] = keyspace  # only now, so that a sweep that was refused is tried again

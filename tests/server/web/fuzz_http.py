@@ -55,17 +55,17 @@ class Subject:
         from pgserver.core.access import Access
         from pgserver.core.limits import Limits
         from pgserver.protocols.http.site import Site
-        from pgserver.server import Shell
+        from pgserver.server import Server
 
-        self.shell = Shell(Address("127.0.0.1", 1), False, Limits(), Access(parse_tokens(TOKEN)))
-        self._site = Site(self.shell)
+        self.server = Server(Address("127.0.0.1", 1), False, Limits(), Access(parse_tokens(TOKEN)))
+        self._site = Site(self.server)
 
     def check(self, data):
         """Returns the status code, or None if the request is unfinished."""
         code = self._serve([data])
         step = 1 + len(data) // 7
         assert self._serve([data[at : at + step] for at in range(0, len(data), step)]) == code
-        assert not self.shell.daemon.sessions
+        assert not self.server.daemon.sessions
         return code
 
     def _serve(self, pieces):
@@ -74,7 +74,7 @@ class Subject:
         for piece in pieces:
             conversation.received(piece)
             conversation.received(b"")
-            self.shell.flush()
+            self.server.flush()
             assert conversation.buffered <= 32 * 1024
         conversation.closed()
         assert connection.closed == bool(connection.written)

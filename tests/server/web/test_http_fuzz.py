@@ -19,5 +19,5 @@ async def test_any_bytes_get_one_whole_response_or_none_however_they_are_split()
     try:
         codes = {subject.check(mutated(generator)) for _ in range(1000)}
     finally:
-        subject.shell.close()
+        subject.server.close()
     assert codes >= {None, 200, 400, 401, 404, 405}
