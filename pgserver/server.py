@@ -17,7 +17,6 @@ from pgserver.net.connection import Accept, Connection
 from pgserver.net.connection_limits import ConnectionLimits
 from pgserver.persistence.committer import Committer
 from pgserver.persistence.storage import Storage
-from pgserver.protocols.service import Service, StartError
 
 LONGEST_NAP = 0.1
 PAUSE = 0.3  # a tick this late means that the daemon itself was stopped or starved
@@ -35,7 +34,7 @@ class Server:
         self.access = access
         self.tls: ssl.SSLContext | None = None
         self.counters = Counters()
-        self.services: list[Service] = []
+        self.protocols: dict[int, Accept] = {}  # by the first byte of a connection to the main port
         self.connections = ConnectionLimits(limits, self.counters)
         self.committer = None if storage is None else Committer(self, storage)
         self._listeners: list[asyncio.Server] = []
@@ -90,9 +89,8 @@ class Server:
         self._listeners.append(listening)
 
     def service_for(self, opening: bytes) -> Accept:
-        for service in self.services:
-            if opening[0] in service.first_bytes:
-                return service.accept
+        if accept := self.protocols.get(opening[0]):
+            return accept
         raise ProtocolError(f"it speaks no protocol of this daemon (it began with {opening[:8]!r})")
 
     def flush(self) -> None:
@@ -142,13 +140,3 @@ class Server:
             self._ticked = now
             self._nap()
             self.flush()
-
-
-def bind(address: Address) -> socket.socket:
-    """Raises StartError."""
-    try:
-        family, _, _, _, where = socket.getaddrinfo(address.host, address.port, type=socket.SOCK_STREAM)[0]
-        return socket.create_server(where, family=family, dualstack_ipv6=where[0] == "::")
-    except OSError as error:
-        cause = error.strerror if isinstance(error, socket.gaierror) else os.strerror(error.errno or 0)
-        raise StartError(f"cannot listen on {address}: {cause}") from None

@@ -8,9 +8,9 @@ import tempfile
 from collections.abc import AsyncIterator, Mapping
 from pathlib import Path
 
+from pgserver.errors import StartError
 from pgserver.persistence.sqlite import SqliteStorage
 from pgserver.persistence.storage import Storage, StorageFull, Superseded
-from pgserver.protocols.service import StartError
 
 TURN_PATIENCE = 15.0  # enough for the lease of a daemon that was killed to run out
 

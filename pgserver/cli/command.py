@@ -20,10 +20,11 @@ from pgserver.cli.flags import parse_flags
 from pgserver.cli.services import SERVICES, STORAGES
 from pgserver.cli.tokens import read_tokens
 from pgserver.core.access import Access
+from pgserver.errors import StartError
 from pgserver.net import tls
+from pgserver.net.listener import bind
 from pgserver.persistence.storage import Storage
-from pgserver.protocols.service import StartError
-from pgserver.server import Server, bind
+from pgserver.server import Server
 
 log = logging.getLogger("pgserver")
 
@@ -94,8 +95,7 @@ async def _run(options: argparse.Namespace, clean_up: contextlib.AsyncExitStack)
             await asyncio.wait([committing, loading], return_when=asyncio.FIRST_COMPLETED)
         if committing.done():
             committing.result()
-    server.services = [service(server, options) for service in SERVICES]
-    for service in server.services:
+    for service in [kind(server, options) for kind in SERVICES]:
         await service.start()
         clean_up.push_async_callback(service.stop)
     clean_up.callback(server.close)

@@ -5,7 +5,8 @@ import asyncio
 import signal
 
 from pgserver.net.connection import Connection
-from pgserver.protocols.service import Conversation, Service
+from pgserver.net.conversation import Conversation
+from pgserver.protocols.service import Service
 
 FIRST_CLIENT_TIMEOUT = 30.0
 GRACE = 0.2  # for a client that is reconnecting

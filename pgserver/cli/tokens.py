@@ -4,7 +4,7 @@ import codecs
 from pathlib import Path
 
 from pgserver.core.access import ADMIN, Rights, fingerprint
-from pgserver.protocols.service import StartError
+from pgserver.errors import StartError
 
 SHORTEST_TOKEN = 8
 _FORMS = "write `TOKEN admin` or `TOKEN job NAME...`"

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from pgproto.errors import Code
 from pgproto.text import printable
-from pgserver.core.session import refusal
+from pgserver.core.refusal import refusal
 
 
 class Rights(NamedTuple):

@@ -19,8 +19,9 @@ from pgserver.core.group import Group
 from pgserver.core.job import JOB_REQUESTS, STORE_REQUESTS, Job
 from pgserver.core.journal import FORMAT, Journal
 from pgserver.core.limits import Limits
+from pgserver.core.refusal import Refusal, refusal, withdrawn
 from pgserver.core.roster import Roster
-from pgserver.core.session import Output, Peer, Refusal, Request, Session, refusal, withdrawn
+from pgserver.core.session import Output, Peer, Request, Session
 
 log = logging.getLogger("pgserver")
 

@@ -14,7 +14,8 @@ from pgproto.text import duration, name_ranks, parse_ranges, printable, ranges
 from pgserver.core import verdicts
 from pgserver.core.clock import Clock
 from pgserver.core.member import Member, inquire
-from pgserver.core.session import Refusal, Request, refusal, withdrawn
+from pgserver.core.refusal import Refusal, refusal, withdrawn
+from pgserver.core.session import Request
 from pgserver.core.store import Store
 
 # How long a verdict waits for the ranks' reports, and for ranks that are late to a mismatch.

@@ -18,7 +18,8 @@ from pgserver.core.clock import Alarms, Clock
 from pgserver.core.generation import Generation
 from pgserver.core.member import Member
 from pgserver.core.probes import Probes
-from pgserver.core.session import Request, refusal
+from pgserver.core.refusal import refusal
+from pgserver.core.session import Request
 
 REVIEW = 0.05  # how often contested arrivals are looked at again
 

@@ -15,8 +15,10 @@ from pgserver.core.generation import Generation
 from pgserver.core.group import Group, check_join
 from pgserver.core.member import Member
 from pgserver.core.quota import Quota
-from pgserver.core.session import Refusal, Request, Session, refusal
+from pgserver.core.refusal import Refusal, refusal
+from pgserver.core.session import Request, Session
 from pgserver.core.store import Store
+from pgserver.core.watches import JobWatchers
 
 log = logging.getLogger("pgserver")
 
@@ -41,7 +43,8 @@ class Job:
         self.name = name
         self.new_secret = context.new_secret
         self.quota = Quota(context.limits)
-        self.store = Store(context, self.quota, (name,))
+        self._watchers: JobWatchers = {}
+        self.store = Store(context, self.quota, self._watchers, (name,))
         self.connected = 0  # of its sessions
         self.idle_since = 0.0
         self.expiry: Timer | None = None  # while none is connected
@@ -89,7 +92,7 @@ class Job:
         assert generation is not None
         if name not in generation.stores:
             path = self.name, group.name, generation.number, name
-            generation.stores[name] = Store(self._context, self.quota, path)
+            generation.stores[name] = Store(self._context, self.quota, self._watchers, path)
         return generation.stores[name]
 
     def handle(self, request: Request, message: m.Message) -> m.Message | None:

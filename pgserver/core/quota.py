@@ -1,23 +1,17 @@
 """What one job uses of the daemon's memory."""
 
-from typing import TYPE_CHECKING
-
 from pgproto.errors import Code
 from pgproto.text import printable
 from pgserver.core.limits import Limits
-from pgserver.core.session import Refusal, refusal
-
-if TYPE_CHECKING:
-    from pgserver.core.watches import Watcher, Watches
+from pgserver.core.refusal import Refusal, refusal
 
 
 class Quota:
-    __slots__ = ("backlog", "bytes", "keys", "limits", "pending", "watchers")
+    __slots__ = ("backlog", "bytes", "keys", "limits", "pending")
 
     def __init__(self, limits: Limits) -> None:
         self.limits = limits
         self.keys = self.bytes = self.pending = self.backlog = 0
-        self.watchers: dict[Watcher, Watches] = {}  # those who share `backlog`, on all the job's stores
 
     def over(self, limit: str, what: str) -> Refusal:
         return refusal(Code.LIMIT, self.limits.exceeded(limit, what))

@@ -30,7 +30,8 @@ from pgserver.core.group import Group
 from pgserver.core.job import Ending
 from pgserver.core.journal import FORMAT
 from pgserver.core.member import Member
-from pgserver.core.session import Refusal, Session
+from pgserver.core.refusal import Refusal
+from pgserver.core.session import Session
 from pgserver.core.store import Store
 from pgserver.core.watches import Logged, Watcher
 

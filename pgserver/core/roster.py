@@ -8,7 +8,8 @@ from pgproto.text import duration
 from pgserver.core.context import Context
 from pgserver.core.job import Job
 from pgserver.core.quota import Quota
-from pgserver.core.session import Output, Peer, Refusal, Session, refusal
+from pgserver.core.refusal import Refusal, refusal
+from pgserver.core.session import Output, Peer, Session
 
 LINGER = 900.0  # a silent client can still resume this long after its liveness ran out
 KEPT_FINISHED_JOBS = 256

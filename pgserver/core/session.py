@@ -2,16 +2,13 @@
 
 from collections import deque
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Protocol
+from typing import Protocol
 
-from pgproto.errors import Code
 from pgproto.messages import Item, Message, Refused
+from pgserver.core.access import Rights
 from pgserver.core.clock import Timer
 from pgserver.core.journal import Journal
-
-if TYPE_CHECKING:
-    from pgserver.core.access import Rights
-    from pgserver.core.quota import Quota
+from pgserver.core.quota import Quota
 
 REPLY_WEIGHT = 128  # roughly what the objects behind a kept reply and a waiting request take
 WAIT_WEIGHT = 1024
@@ -25,21 +22,6 @@ class Peer(Protocol):
 
 Output = tuple[Peer, int, Message | None]
 """Something for the server to do: send a message with an id, or close the connection if there is none."""
-
-
-class Refusal(Exception):
-    """Raised by a handler, before it has changed anything, to answer its request with `reply`."""
-
-    def __init__(self, reply: Message) -> None:
-        self.reply = reply
-
-
-def refusal(code: Code, message: str) -> Refusal:
-    return Refusal(Refused(code.value, message))
-
-
-def withdrawn(message: str, missing: list[str] | None = None) -> Callable[[], Message]:
-    return lambda: Refused(Code.WITHDRAWN.value, message, missing or [])
 
 
 class Session:
@@ -62,14 +44,14 @@ class Session:
         "waits",
     )
 
-    rights: "Rights"
+    rights: Rights
 
     def __init__(
         self,
         session_id: bytes,
         job: str,
         liveness: float,
-        quota: "Quota",
+        quota: Quota,
         journal: Journal,
         outbox: deque[Output],
     ) -> None:

@@ -15,8 +15,9 @@ from pgserver.core.context import Context
 from pgserver.core.index import unfile
 from pgserver.core.journal import Key
 from pgserver.core.quota import Quota, size_of
-from pgserver.core.session import Refusal, Request, Session, refusal, withdrawn
-from pgserver.core.watches import Watches
+from pgserver.core.refusal import Refusal, refusal, withdrawn
+from pgserver.core.session import Request, Session
+from pgserver.core.watches import JobWatchers, Watches
 
 STORE_WEIGHT = 2048  # roughly what an empty store takes
 
@@ -40,11 +41,11 @@ class Reader:
 
 
 class Store:
-    def __init__(self, context: Context, quota: Quota, path: Key) -> None:
+    def __init__(self, context: Context, quota: Quota, watchers: JobWatchers, path: Key) -> None:
         self.entries: dict[str, Entry] = {}
         self.queues: dict[str, list[tuple[int, int, bytes]]] = {}  # heaps of (ticket, serial, item)
         self.quota = quota
-        self.watches = Watches(context, quota, path)
+        self.watches = Watches(context, quota, watchers, path)
         # Called with the name of each key set and each queue pushed to. They must change nothing.
         self.observers: list[Callable[[str], object]] = []
         self._context = context

@@ -13,7 +13,8 @@ from pgserver.core.context import Context
 from pgserver.core.index import unfile
 from pgserver.core.journal import Key
 from pgserver.core.quota import Quota
-from pgserver.core.session import Request, Session, refusal, withdrawn
+from pgserver.core.refusal import refusal, withdrawn
+from pgserver.core.session import Request, Session
 
 BATCH_BYTES = 2**20
 CHANGE_WEIGHT = 256  # roughly what the objects behind a change take
@@ -49,10 +50,15 @@ class Watcher:
         return self.prefix, self.since, self.taken, [logged.serial for logged in present]
 
 
+JobWatchers = dict[Watcher, "Watches"]
+"""Those who share one job's backlog, on all its stores."""
+
+
 class Watches:
-    def __init__(self, context: Context, quota: Quota, path: Key) -> None:
+    def __init__(self, context: Context, quota: Quota, watchers: JobWatchers, path: Key) -> None:
         self._context = context
         self._quota = quota
+        self._watchers = watchers
         self._path = path
         self._by_session: dict[Session, dict[int, Watcher]] = {}
         self._by_prefix: dict[str, dict[Watcher, None]] = {}
@@ -74,7 +80,7 @@ class Watches:
         self._by_session.setdefault(watcher.session, {})[watcher.id] = watcher
         self._by_prefix.setdefault(watcher.prefix, {})[watcher] = None
         self._lengths[len(watcher.prefix)] += 1
-        self._quota.watchers[watcher] = self
+        self._watchers[watcher] = self
         self._quota.backlog += CHANGE_WEIGHT + len(watcher.prefix)
         for logged in backlog:
             self._hold(watcher, logged)
@@ -85,7 +91,7 @@ class Watches:
         unfile(self._by_session, session, watch)
         unfile(self._by_prefix, watcher.prefix, watcher)
         self._lengths -= Counter([len(watcher.prefix)])
-        del self._quota.watchers[watcher]
+        del self._watchers[watcher]
         self._quota.backlog -= CHANGE_WEIGHT + len(watcher.prefix)
         while watcher.backlog:
             self._release(watcher.backlog.pop())
@@ -176,7 +182,7 @@ class Watches:
         quota, limit = self._quota, self._quota.limits.max_job_backlog
         if quota.backlog <= limit:
             return
-        newest_first = reversed(quota.watchers.items())
+        newest_first = reversed(self._watchers.items())
         for watcher, owner in sorted(newest_first, key=lambda item: -item[0].weight()):
             # Weighing is a pass over every backlog, so it makes room for more than the next change.
             if quota.backlog <= (0.9 * limit if watcher.backlog else limit):

@@ -1,25 +1,50 @@
 """One socket, whatever is spoken on it: TLS, taking turns, back-pressure, and waiting for commits."""
 
 import asyncio
+import ssl
 from collections import deque
 from collections.abc import Callable
 from time import monotonic
-from typing import TYPE_CHECKING, cast
+from typing import Protocol, cast
 
 from pgproto.address import Address
 from pgproto.errors import ProtocolError
 from pgproto.framing import LARGE, PREAMBLE
+from pgserver.core.counters import Counters
 from pgserver.net import tls
-from pgserver.protocols.service import Conversation
-
-if TYPE_CHECKING:
-    from pgserver.server import Server
+from pgserver.net.connection_limits import ConnectionLimits
+from pgserver.net.conversation import Conversation
 
 Accept = Callable[["Connection"], Conversation]
 
 TURN = 0.002  # how long one connection's requests may keep the others waiting
 MOST_QUEUED = 2**18  # with more than this unsent, its requests are not read
 SLICE = 2**17  # of a large piece, handed to the transport at a time
+
+
+class Commits(Protocol):
+    """Says when output may leave: once `committed` has reached its ticket."""
+
+    committed: int
+
+    def ticket(self) -> int: ...
+
+    def hold(self, send: Callable[[], object]) -> None: ...
+
+
+class Host(Protocol):
+    """What a connection needs from the server."""
+
+    connections: ConnectionLimits
+    counters: Counters
+    tls: ssl.SSLContext | None
+
+    @property
+    def committer(self) -> Commits | None: ...
+
+    def service_for(self, opening: bytes) -> Accept: ...
+
+    def flush(self) -> None: ...
 
 
 class Connection(asyncio.Protocol):
@@ -30,11 +55,11 @@ class Connection(asyncio.Protocol):
         "_conversation",
         "_copied",
         "_holding",
+        "_host",
         "_limits",
         "_offset",
         "_paused",
         "_queue",
-        "_server",
         "_tls",
         "_transport",
         "_turn_due",
@@ -46,11 +71,11 @@ class Connection(asyncio.Protocol):
 
     _transport: asyncio.Transport
 
-    def __init__(self, server: "Server", accept: Accept | None) -> None:
+    def __init__(self, host: Host, accept: Accept | None) -> None:
         self.surplus = False  # over the limit on connections: let in only to be told so
         self.moved = 0  # bytes, in both directions
-        self._server = server
-        self._limits = server.connections
+        self._host = host
+        self._limits = host.connections
         self._accept = accept
         self._conversation: Conversation | None = None
         self._tls: tls.Tls | None = None
@@ -83,7 +108,7 @@ class Connection(asyncio.Protocol):
         """
         if self._closing:
             return
-        committer = self._server.committer
+        committer = self._host.committer
         ticket = committer.ticket() if committer is not None and durable else 0
         held = committer is not None and ticket > committer.committed
         for piece in pieces:
@@ -117,11 +142,11 @@ class Connection(asyncio.Protocol):
 
     def send(self) -> None:
         """Hand the transport what is committed, for as long as it takes more."""
-        committer, queue = self._server.committer, self._queue
+        committer, queue = self._host.committer, self._queue
         while queue and not self._congested:
             ticket, piece = queue[0]
             if committer is not None and ticket > committer.committed:
-                committer.hold(self)
+                committer.hold(self.send)
                 break
             part = piece[self._offset : self._offset + SLICE]
             self._offset += SLICE
@@ -145,7 +170,7 @@ class Connection(asyncio.Protocol):
 
     def data_received(self, data: bytes) -> None:
         self.moved += len(data)
-        self._server.counters.bytes_received += len(data)
+        self._host.counters.bytes_received += len(data)
         self._take_turn(data)
 
     def eof_received(self) -> bool:
@@ -164,7 +189,7 @@ class Connection(asyncio.Protocol):
         conversation, self._conversation = self._conversation, None
         if conversation is not None:
             conversation.closed()
-            self._server.flush()
+            self._host.flush()
 
     def _take_turn(self, data: bytes) -> None:
         if self._closing:
@@ -178,7 +203,7 @@ class Connection(asyncio.Protocol):
         except ProtocolError as error:
             self._limits.note_drop(self, "protocol", str(error))
             self.close()
-        self._server.flush()
+        self._host.flush()
         if self._closing:
             return
         left_over = self._conversation is not None and self._conversation.buffered > 0
@@ -194,17 +219,17 @@ class Connection(asyncio.Protocol):
     def _unwrap(self, data: bytes) -> bytes:
         """Take off TLS, and let the first byte inside pick the conversation."""
         if self._tls is None and data and data[0] == tls.FIRST_BYTE:
-            if self._server.tls is None:
+            if self._host.tls is None:
                 self._emit(PREAMBLE)  # not TLS, which the client can tell from a daemon that is going down
                 raise ProtocolError("it speaks TLS, and this daemon has no --tls-cert")
-            self._tls = tls.Tls(self._server.tls)
+            self._tls = tls.Tls(self._host.tls)
         if self._tls is not None:
             try:
                 data = self._tls.decrypt(data)
             finally:
                 self._transport.write(self._tls.outgoing())
         if self._conversation is None and data:
-            self._conversation = (self._accept or self._server.service_for(data))(self)
+            self._conversation = (self._accept or self._host.service_for(data))(self)
         return data
 
     def _ask_for_turn(self) -> None:
@@ -223,7 +248,7 @@ class Connection(asyncio.Protocol):
     def _emit(self, data: bytes) -> None:
         if not self._transport.is_closing():
             self.moved += len(data)
-            self._server.counters.bytes_sent += len(data)
+            self._host.counters.bytes_sent += len(data)
             self._transport.write(data if self._tls is None else self._tls.encrypt(data))
 
     def _drop_first(self) -> None:

@@ -5,12 +5,12 @@ import resource
 from collections.abc import Iterator
 from dataclasses import dataclass
 from time import monotonic
+from typing import Protocol
 
 from pgproto.framing import LARGE
 from pgproto.text import duration
 from pgserver.core.counters import Counters
 from pgserver.core.limits import Limits
-from pgserver.net.connection import Connection
 
 log = logging.getLogger("pgserver")
 
@@ -18,6 +18,19 @@ SURPLUS = 32  # connections over the limit that are let in, to be told so or to 
 SPARE_DESCRIPTORS = 64  # for the surplus, storage and listeners
 DAWDLING = 1.0  # at the limit, a connection whose handshake has taken this long makes way
 LOGGED_DROPS = 100  # in a minute
+
+
+class Limited(Protocol):
+    """What the limits need to know of a connection."""
+
+    surplus: bool
+    moved: int
+    queued: int
+
+    @property
+    def peer(self) -> str: ...
+
+    def abort(self) -> None: ...
 
 
 @dataclass(slots=True)
@@ -36,10 +49,10 @@ class ConnectionLimits:
         self.buffered = 0
         self._limits = limits
         self._counters = counters
-        self._all: dict[Connection, None] = {}
+        self._all: dict[Limited, None] = {}
         self._surplus = 0
-        self._on_the_clock: dict[Connection, float] = {}  # -> since when, oldest first
-        self._holdings: dict[Connection, Holding] = {}
+        self._on_the_clock: dict[Limited, float] = {}  # -> since when, oldest first
+        self._holdings: dict[Limited, Holding] = {}
         self._pins: dict[int, int] = {}  # id of a large piece -> the queues that have it. It counts once
         self._logged = 0
         self._log_resets = 0.0
@@ -47,10 +60,10 @@ class ConnectionLimits:
     def __len__(self) -> int:
         return len(self._all)
 
-    def __iter__(self) -> Iterator[Connection]:
+    def __iter__(self) -> Iterator[Limited]:
         return iter(list(self._all))
 
-    def add(self, connection: Connection) -> None:
+    def add(self, connection: Limited) -> None:
         self._counters.accepted += 1
         if self._full and (oldest := self._late(DAWDLING)) is not None:
             self._drop(oldest, "handshake", "its handshake was slow, and another connection needed its place")
@@ -66,7 +79,7 @@ class ConnectionLimits:
             return f"it has too many connections; its limit on open files (ulimit -n) allows {self.capacity}"
         return self._limits.exceeded("max_connections", "it has too many connections")
 
-    def remove(self, connection: Connection) -> None:
+    def remove(self, connection: Limited) -> None:
         if connection in self._all:
             self.account(connection, 0, False)
             self.clear_deadline(connection)
@@ -79,11 +92,11 @@ class ConnectionLimits:
 
     # Deadlines
 
-    def set_deadline(self, connection: Connection) -> None:
+    def set_deadline(self, connection: Limited) -> None:
         self.clear_deadline(connection)
         self._on_the_clock[connection] = monotonic()
 
-    def clear_deadline(self, connection: Connection) -> None:
+    def clear_deadline(self, connection: Limited) -> None:
         self._on_the_clock.pop(connection, None)
 
     def postpone(self, seconds: float) -> None:
@@ -97,7 +110,7 @@ class ConnectionLimits:
                 connection, "handshake", f"it did not finish its handshake or close in {duration(timeout)}"
             )
 
-    def _late(self, seconds: float) -> Connection | None:
+    def _late(self, seconds: float) -> Limited | None:
         for connection, since in self._on_the_clock.items():
             return connection if monotonic() - since >= seconds else None
         return None
@@ -115,7 +128,7 @@ class ConnectionLimits:
             del self._pins[id(piece)]
             self.buffered -= len(piece)
 
-    def account(self, connection: Connection, size: int, holds: bool) -> None:
+    def account(self, connection: Limited, size: int, holds: bool) -> None:
         """`size` is what the connection holds besides large pieces."""
         holding = self._holdings.get(connection)
         if not holds:
@@ -135,7 +148,7 @@ class ConnectionLimits:
         """Cut the slowest of those that hold much. Their clients send the same requests again."""
         now = monotonic()
 
-        def worth(connection: Connection) -> tuple[bool, float]:
+        def worth(connection: Limited) -> tuple[bool, float]:
             holding = self._holdings[connection]
             pace = (LARGE + connection.moved - holding.moved_before) / max(now - holding.since, 1e-6)
             return holding.size + connection.queued < LARGE, pace
@@ -148,7 +161,7 @@ class ConnectionLimits:
 
     # Cutting
 
-    def note_drop(self, connection: Connection, reason: str, why: str) -> None:
+    def note_drop(self, connection: Limited, reason: str, why: str) -> None:
         self._counters.dropped[reason] += 1
         if monotonic() >= self._log_resets:
             self._logged, self._log_resets = 0, monotonic() + 60
@@ -157,6 +170,6 @@ class ConnectionLimits:
             more = ". Further ones in this minute are not logged" if self._logged == LOGGED_DROPS else ""
             log.warning("dropped the connection from %s: %s%s", connection.peer, why, more)
 
-    def _drop(self, connection: Connection, reason: str, why: str) -> None:
+    def _drop(self, connection: Limited, reason: str, why: str) -> None:
         self.note_drop(connection, reason, why)
         connection.abort()

@@ -4,7 +4,7 @@ import contextlib
 import ssl
 
 from pgproto.errors import ProtocolError
-from pgserver.protocols.service import StartError
+from pgserver.certificates import load_certificate
 
 FIRST_BYTE = 0x16
 
@@ -17,22 +17,6 @@ def load_context(certificate: str, key: str | None) -> ssl.SSLContext:
     context.num_tickets = 0
     load_certificate(context, certificate, key)
     return context
-
-
-def load_certificate(context: ssl.SSLContext, certificate: str, key: str | None) -> None:
-    """Raises StartError."""
-
-    def no_password() -> bytes:
-        raise StartError("the TLS key is encrypted: give one without a password")
-
-    files = f"the TLS certificate {certificate} and key {key or certificate}"
-    try:
-        context.load_cert_chain(certificate, key, no_password)
-    except ssl.SSLError as error:
-        cause = "they do not match" if "MISMATCH" in str(error) else "they must be in PEM form"
-        raise StartError(f"cannot use {files}: {cause}") from None
-    except OSError as error:
-        raise StartError(f"cannot read {files}: {error.strerror}") from None
 
 
 class Tls:

@@ -9,18 +9,16 @@ import contextlib
 import logging
 import math
 import os
+from collections.abc import Callable
 from time import monotonic
-from typing import TYPE_CHECKING
+from typing import Protocol
 
+from pgserver.core.counters import Counters
 from pgserver.core.daemon import Daemon
 from pgserver.core.journal import Batch
 from pgserver.core.restore import Unreadable, restore
-from pgserver.net.connection import Connection
+from pgserver.errors import StartError
 from pgserver.persistence.storage import Storage, StorageFull, Superseded
-from pgserver.protocols.service import StartError
-
-if TYPE_CHECKING:
-    from pgserver.server import Server
 
 log = logging.getLogger("pgserver")
 
@@ -29,32 +27,46 @@ RETRY = 2.0  # between attempts to write to full storage
 BALLAST = 2**18  # what must fit before writes are taken again
 
 
+class Host(Protocol):
+    """What the committer needs from the server."""
+
+    daemon: Daemon
+    counters: Counters
+
+    def new_core(self, durable: bool) -> Daemon: ...
+
+    def withdraw_core(self, why: str) -> None: ...
+
+    def flush(self) -> None: ...
+
+
 class Committer:
     """Batches are numbered from 1. Output waits for its ticket: the batch with all changes before it."""
 
-    def __init__(self, server: "Server", storage: Storage) -> None:
+    def __init__(self, host: Host, storage: Storage) -> None:
         self.committed = 0
         self.committing_since = math.inf
         self.loaded = asyncio.Event()
-        self._server = server
+        self._host = host
         self._storage = storage
         self._taken = 0
         self._awaited = 0  # the last batch that output has to wait for
-        self._held: dict[Connection, None] = {}
+        self._held: dict[Callable[[], object], None] = {}
         self._wake = asyncio.Event()
         self._superseded: str | None = None
         storage.on_waiting = self._explain_wait
 
     def ticket(self) -> int:
-        daemon = self._server.daemon
+        daemon = self._host.daemon
         urgent = daemon.journal.urgent and daemon.read_only is None
         if daemon.unavailable is None and (urgent or not self._storage.certain):
             self._awaited = self._taken + 1
             self._wake.set()
         return self._awaited
 
-    def hold(self, connection: Connection) -> None:
-        self._held[connection] = None
+    def hold(self, send: Callable[[], object]) -> None:
+        """Call `send` after the next commit."""
+        self._held[send] = None
 
     async def run(self) -> None:
         """Ends only by cancellation or StartError."""
@@ -82,19 +94,19 @@ class Committer:
             records = await self._storage.open(self._step_down)
             if self._superseded is None:
                 break
-        daemon = self._server.new_core(durable=True)
+        daemon = self._host.new_core(durable=True)
         try:
             restore(daemon, records)
         except Unreadable as error:
             raise StartError(f"cannot use {self._storage}: {error}") from None
         daemon.journal.put(("ballast",), None)
-        self._server.daemon = daemon
+        self._host.daemon = daemon
         self.loaded.set()
         log.info("loaded %s: %d jobs, %d clients", self._storage, len(daemon.jobs), len(daemon.sessions))
         return daemon
 
     def _explain_wait(self, why: str) -> None:
-        self._server.daemon.unavailable = why
+        self._host.daemon.unavailable = why
 
     def _step_down(self, cause: str) -> None:
         if self._superseded is None:
@@ -104,7 +116,7 @@ class Committer:
             self._wake.set()
 
     def _unload(self, why: str) -> None:
-        self._server.withdraw_core(why)
+        self._host.withdraw_core(why)
         self._held.clear()
         self._awaited = self.committed = self._taken
 
@@ -134,7 +146,7 @@ class Committer:
                 retry_at = monotonic() + RETRY
         daemon.journal.put(("ballast",), None)
         daemon.resume_writes()
-        self._server.flush()
+        self._host.flush()
         log.info("%s has room again", self._storage)
 
     async def _nap(self, seconds: float) -> None:
@@ -146,7 +158,7 @@ class Committer:
         self._check_standing()
 
     async def _commit(self, batch: Batch) -> None:
-        counters = self._server.counters
+        counters = self._host.counters
         self._taken += 1
         self.committing_since = monotonic()
         try:
@@ -163,8 +175,8 @@ class Committer:
         counters.commits += 1
         self.committed = self._taken
         held, self._held = self._held, {}
-        for connection in held:
-            connection.send()
+        for send in held:
+            send()
 
     def _check_standing(self) -> None:
         if self._superseded is not None:

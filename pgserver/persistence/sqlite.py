@@ -20,8 +20,8 @@ from typing import Self
 import msgpack
 
 from pgserver.core.journal import FORMAT, Batch
+from pgserver.errors import StartError
 from pgserver.persistence.storage import Storage, StorageFull
-from pgserver.protocols.service import StartError
 
 APPLICATION_ID = int.from_bytes(b"PGCS")
 ROWS = 256  # in one statement. Each statement gives up the GIL, and has to wait to get it back

@@ -7,7 +7,8 @@ from pgproto.limits import MAX_HELLO
 from pgproto.shape import Bounds
 from pgserver.core.daemon import ALIVE
 from pgserver.net.connection import Connection
-from pgserver.protocols.service import Conversation, Service
+from pgserver.net.conversation import Conversation
+from pgserver.protocols.service import Service
 from pgserver.server import Server
 
 

@@ -2,46 +2,21 @@
 
 import argparse
 from abc import ABC, abstractmethod
-from typing import TYPE_CHECKING, ClassVar
+from typing import ClassVar
 
-if TYPE_CHECKING:
-    from pgserver.net.connection import Connection
-    from pgserver.server import Server
-
-
-class StartError(Exception):
-    """The daemon cannot start. The text is one line for the operator."""
-
-
-class Conversation(ABC):
-    """One connection's parser and state."""
-
-    __slots__ = ()
-
-    @abstractmethod
-    def received(self, data: bytes) -> None:
-        """Act on whole requests until `connection.busy`. It is called again, with b"", once that passes.
-
-        A ProtocolError is logged, and closes the connection.
-        """
-
-    @abstractmethod
-    def closed(self) -> None:
-        """The connection is gone. Called once."""
-
-    @property
-    @abstractmethod
-    def buffered(self) -> int:
-        """The bytes received and not yet acted on."""
+from pgserver.net.connection import Connection
+from pgserver.net.conversation import Conversation
+from pgserver.server import Server
 
 
 class Service(ABC):
     first_bytes: ClassVar[bytes]
     """A connection to the main port that opens with one of these is this service's."""
 
-    def __init__(self, server: "Server", options: argparse.Namespace) -> None:
+    def __init__(self, server: Server, options: argparse.Namespace) -> None:
         self.server = server
         self.options = options
+        server.protocols |= dict.fromkeys(self.first_bytes, self.accept)
 
     @staticmethod  # noqa: B027
     def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -54,4 +29,4 @@ class Service(ABC):
         """Runs after all ports and connections are closed."""
 
     @abstractmethod
-    def accept(self, connection: "Connection") -> Conversation: ...
+    def accept(self, connection: Connection) -> Conversation: ...

@@ -10,8 +10,8 @@ import trustme
 import pgcomm
 from pgserver.cli.tokens import read_tokens
 from pgserver.core.access import ADMIN, Rights, fingerprint
+from pgserver.errors import StartError
 from pgserver.net.tls import load_context
-from pgserver.protocols.service import StartError
 from tests.support.daemon import Daemon, Restartable, refusal_to_start
 
 CLEAN = "Admin-Secret admin\nTeam-Secret job One team-*\n"

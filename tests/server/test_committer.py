@@ -10,9 +10,10 @@ from pgproto import messages as m
 from pgproto.address import Address
 from pgserver.core.access import Access
 from pgserver.core.limits import Limits
+from pgserver.net.listener import bind
 from pgserver.persistence.storage import Storage, StorageFull, Superseded
 from pgserver.protocols.native import NativeService
-from pgserver.server import Server, bind
+from pgserver.server import Server
 from tests.support.core import World
 
 
@@ -52,7 +53,7 @@ class Scripted(Storage):
 async def served():
     storage, listener = Scripted(), bind(Address("127.0.0.1", 0))
     server = Server(Address(*listener.getsockname()), False, Limits(), Access(), storage)
-    server.services = [NativeService(server, None)]
+    NativeService(server, None)
     committing = asyncio.create_task(server.committer.run())
     await server.listen(listener)
     yield storage, lambda **more: pgcomm.connect(str(server.address), job="job", **{"timeout": 60} | more)

@@ -15,8 +15,8 @@ import pytest
 
 import pgcomm
 from pgproto import messages as m
+from pgserver.errors import StartError
 from pgserver.persistence.sqlite import FOLD_AT, SqliteStorage
-from pgserver.protocols.service import StartError
 from tests.support.core import World
 from tests.support.daemon import Daemon, Restartable, refusal_to_start
 from tests.support.history import Operation, first_impossible, kill_and_cut

@@ -9,10 +9,11 @@ import pgcomm
 from pgproto.address import Address
 from pgserver.core.access import Access
 from pgserver.core.limits import Limits
+from pgserver.net.listener import bind
 from pgserver.protocols.native import NativeService
 from pgserver.protocols.torchstore.service import MAIN_JOB, TorchService
 from pgserver.protocols.torchstore.wire import MAGIC, Op
-from pgserver.server import Server, bind
+from pgserver.server import Server
 
 OPENING = struct.pack("<BI", Op.VALIDATE, MAGIC)
 PING = bytes([Op.PING]) + b"PING"
@@ -31,7 +32,8 @@ def about(op, key):
 async def serve(**limits):
     listener = bind(Address("127.0.0.1", 0))
     server = Server(Address(*listener.getsockname()), False, Limits(**limits), Access())
-    server.services = [NativeService(server, None), TorchService(server, argparse.Namespace())]
+    NativeService(server, None)
+    TorchService(server, argparse.Namespace())
     await server.listen(listener)
     with contextlib.ExitStack() as stack:
         stack.callback(server.close)

@@ -9,6 +9,7 @@ from typing import Self
 
 from pgproto.text import printable
 from pgserver.core.journal import Batch
+from pgserver.errors import StartError
 from pgserver.persistence.etcd import gateway as etcd
 from pgserver.persistence.etcd import layout, settings
 from pgserver.persistence.etcd.changelog import ChangeLog
@@ -18,7 +19,6 @@ from pgserver.persistence.etcd.layout import Head, Unusable
 from pgserver.persistence.etcd.settings import Settings
 from pgserver.persistence.etcd.term import Term
 from pgserver.persistence.storage import Storage, StorageFull, Superseded
-from pgserver.protocols.service import StartError
 
 log = logging.getLogger("pgserver")
 

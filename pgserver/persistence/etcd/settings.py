@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from pgproto.address import parse_address
-from pgserver.net import tls
-from pgserver.protocols.service import StartError
+from pgserver.certificates import load_certificate
+from pgserver.errors import StartError
 
 ETCD_PORT = 2379
 
@@ -104,7 +104,7 @@ def _tls_context(options: argparse.Namespace) -> ssl.SSLContext | None:
         cause = "it holds no certificate in PEM form" if isinstance(error, ssl.SSLError) else error.strerror
         raise StartError(f"cannot use --etcd-ca {options.etcd_ca}: {cause}") from None
     if options.etcd_cert:
-        tls.load_certificate(context, options.etcd_cert, options.etcd_key)
+        load_certificate(context, options.etcd_cert, options.etcd_key)
     return context
 
 

@@ -5,7 +5,8 @@ import string
 from typing import TYPE_CHECKING
 
 from pgserver.net.connection import Connection
-from pgserver.protocols.service import Conversation, Service
+from pgserver.net.conversation import Conversation
+from pgserver.protocols.service import Service
 
 if TYPE_CHECKING:
     from pgserver.protocols.http.site import Site

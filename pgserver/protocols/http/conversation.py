@@ -3,8 +3,8 @@
 from collections.abc import Callable
 
 from pgserver.net.connection import Connection
+from pgserver.net.conversation import Conversation
 from pgserver.protocols.http.exchange import Exchange, HttpError, Request, Response
-from pgserver.protocols.service import Conversation
 
 Route = Callable[[Request, "HttpConversation"], None]
 """Calls `respond`, now or later, or raises HttpError."""

@@ -10,7 +10,7 @@ from pgproto.errors import Code
 from pgproto.schema import Ranks
 from pgproto.text import is_ranges
 from pgserver.core.access import Rights
-from pgserver.core.session import Refusal
+from pgserver.core.refusal import Refusal
 from pgserver.net.connection import Connection
 from pgserver.protocols.http.conversation import HttpConversation, Route
 from pgserver.protocols.http.exchange import HttpError, Request, Response

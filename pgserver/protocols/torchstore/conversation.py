@@ -6,7 +6,7 @@ from typing import Any
 from pgproto.errors import ProtocolError
 from pgserver.core.limits import Limits
 from pgserver.net.connection import Connection
-from pgserver.protocols.service import Conversation
+from pgserver.net.conversation import Conversation
 from pgserver.protocols.torchstore.keyspace import Client, Keyspace
 from pgserver.protocols.torchstore.wire import INT64, Op, Parser, Request, key_string, string
 

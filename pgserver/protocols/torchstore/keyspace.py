@@ -10,7 +10,8 @@ from pgproto.errors import ProtocolError
 from pgproto.text import printable
 from pgserver.core.access import Rights
 from pgserver.core.index import unfile
-from pgserver.core.session import WAIT_WEIGHT, Refusal
+from pgserver.core.refusal import Refusal
+from pgserver.core.session import WAIT_WEIGHT
 from pgserver.protocols.local import LocalSession
 from pgserver.server import Server
 

@@ -8,11 +8,14 @@ from collections.abc import Iterator
 
 from pgproto.address import Address, parse_address
 from pgproto.errors import ProtocolError
+from pgserver.errors import StartError
 from pgserver.net.connection import Connection
-from pgserver.protocols.service import Conversation, Service, StartError
+from pgserver.net.conversation import Conversation
+from pgserver.net.listener import bind
+from pgserver.protocols.service import Service
 from pgserver.protocols.torchstore.conversation import TorchConversation
 from pgserver.protocols.torchstore.keyspace import Keyspace
-from pgserver.server import Server, bind
+from pgserver.server import Server
 
 log = logging.getLogger("pgserver")
 

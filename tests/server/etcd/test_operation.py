@@ -13,8 +13,8 @@ import yaml
 
 import pgcomm
 from pgserver.cli.flags import parse_flags
+from pgserver.errors import StartError
 from pgserver.persistence.etcd import settings
-from pgserver.protocols.service import StartError
 from tests.client.cli.commands import REPOSITORY
 from tests.server.web.browsing import ADMIN, TOKEN_FILE
 from tests.support.daemon import Daemon, Restartable, refusal_to_start

@@ -8,10 +8,10 @@ import urllib.error
 
 import pytest
 
+from pgserver.errors import StartError
 from pgserver.persistence.etcd import EtcdStorage, changelog, compaction, layout
 from pgserver.persistence.etcd.settings import Settings
 from pgserver.persistence.storage import Superseded
-from pgserver.protocols.service import StartError
 from tests.support.etcd import Etcd, encode, needs_etcd, new_prefix
 from tests.support.proxy import Proxy
 
