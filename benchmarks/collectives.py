@@ -31,10 +31,10 @@ from typing import Any
 import numpy as np
 
 import pgcomm
-from pgcomm._cli._options import at_least, byte_sizes, format_size, names_from, seconds
-from pgcomm._cli._supervisor import Launch, supervise, unique_job_name
-from pgcomm._cli._timing import Contender, measure, pgcomm_contender
-from pgcomm._cli._workloads import DTYPES, ROOT, Workload
+from pgcomm._cli.bench.timing import Contender, measure, pgcomm_contender
+from pgcomm._cli.bench.workloads import DTYPES, ROOT, Workload
+from pgcomm._cli.launcher.supervisor import Launch, supervise, unique_job_name
+from pgcomm._cli.options import at_least, byte_sizes, format_size, names_from, seconds
 
 OPS = ("all_reduce", "broadcast", "all_gather", "reduce_scatter", "all_to_all", "send_recv")
 PEERS = ("gloo", "MPICH")

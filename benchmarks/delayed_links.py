@@ -26,12 +26,12 @@ from unittest import mock
 import numpy as np
 
 import pgcomm
-from pgcomm._cli._options import at_least, byte_sizes, format_size, names_from
-from pgcomm._host import algorithms
-from pgcomm._host.collectives import Collectives
-from pgcomm._host.topology import Team, Tree
-from pgcomm._host.transfer import NOTHING, receive, send
-from pgcomm._steps import Steps
+from pgcomm._backends.host import algorithms
+from pgcomm._backends.host.collectives import Collectives
+from pgcomm._backends.host.topology import Team, Tree
+from pgcomm._backends.host.transfer import NOTHING, receive, send
+from pgcomm._cli.options import at_least, byte_sizes, format_size, names_from
+from pgcomm._runtime.steps import Steps
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
 from tests.support import delay

@@ -16,9 +16,9 @@ from pathlib import Path
 import numpy as np
 
 import pgcomm
-from pgcomm._cli._options import at_least, byte_size, format_size, seconds
-from pgcomm._cli._supervisor import Launch, supervise, unique_job_name
-from pgcomm._cli._workloads import Workload
+from pgcomm._cli.bench.workloads import Workload
+from pgcomm._cli.launcher.supervisor import Launch, supervise, unique_job_name
+from pgcomm._cli.options import at_least, byte_size, format_size, seconds
 
 TICK = 0.001
 REPEATS = 5

@@ -16,7 +16,7 @@ import argparse
 import sys
 from pathlib import Path
 
-from pgcomm._cli._options import at_least, names_from
+from pgcomm._cli.options import at_least, names_from
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
 from tests.support import simulator

@@ -41,7 +41,7 @@ packages=$(find "$extra" -maxdepth 4 -name '*-packages' -printf ':%p')
 export PYTHONPATH="$PWD/proto:$PWD/client:$PWD$packages${PYTHONPATH:+:$PYTHONPATH}"
 export PYTHONUNBUFFERED=1 NCCL_DEBUG=${NCCL_DEBUG:-WARN}
 
-gpus=$("$python" -c 'from pgcomm._gpu import driver; print(driver.device_count())' 2>&1 | tail -n 1)
+gpus=$("$python" -c 'from pgcomm._backends.gpu import driver; print(driver.device_count())' 2>&1 | tail -n 1)
 if ! [[ $gpus =~ ^[1-9][0-9]*$ ]]; then
     echo "this machine has no usable GPU ($gpus)" >&2
     exit 1

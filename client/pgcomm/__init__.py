@@ -1,12 +1,11 @@
 """Collective communication for asyncio programs."""
 
 from pgcomm import blocking
-from pgcomm._built.gradients import GradientSync, gradient_sync
-from pgcomm._built.weights.broadcast import broadcast_state
-from pgcomm._built.weights.publisher import Publisher, PushReport, publish
-from pgcomm._built.weights.subscriber import Subscription, Update, subscribe
-from pgcomm._channel import Channel
-from pgcomm._errors import (
+from pgcomm._api.channel import Channel
+from pgcomm._api.group import Group, Member
+from pgcomm._api.join import join
+from pgcomm._api.mesh import Mesh
+from pgcomm._base.errors import (
     AuthError,
     Error,
     ExpelledError,
@@ -20,12 +19,13 @@ from pgcomm._errors import (
     StoreTimeout,
     TransportError,
 )
-from pgcomm._group import Group, Member
-from pgcomm._join import join
-from pgcomm._launchers import local_rank
-from pgcomm._mesh import Mesh
-from pgcomm._store import Change, Store, connect
-from pgcomm._work import Work
+from pgcomm._base.launchers import local_rank
+from pgcomm._control.store import Change, Store, connect
+from pgcomm._runtime.work import Work
+from pgcomm._sync.gradients import GradientSync, gradient_sync
+from pgcomm._sync.weights.broadcast import broadcast_state
+from pgcomm._sync.weights.publisher import Publisher, PushReport, publish
+from pgcomm._sync.weights.subscriber import Subscription, Update, subscribe
 from pgproto import __version__
 
 __all__ = [

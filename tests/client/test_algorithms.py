@@ -7,11 +7,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from pgcomm._arrays import element_of
-from pgcomm._host import algorithms
-from pgcomm._host.reductions import reduction_of
-from pgcomm._host.transfer import NOTHING, receive, send
-from pgcomm._links.link import BYTE
+from pgcomm._backends.host import algorithms
+from pgcomm._backends.host.reductions import reduction_of
+from pgcomm._backends.host.transfer import NOTHING, receive, send
+from pgcomm._base.arrays import element_of
+from pgcomm._transport.link import BYTE
 from tests.support import delay
 from tests.support.simulator import ROOTED, SYMMETRIC, Counts, count, hosts, simulate, smallest
 

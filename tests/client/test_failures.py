@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 import pgcomm
-from pgcomm._links.listener import Listener
+from pgcomm._transport.listener import Listener
 from tests.support.logs import captured
 from tests.support.proxy import Proxy
 from tests.support.ranks import hear, say
@@ -214,7 +214,7 @@ def test_a_timeout_names_the_absent_rank_and_what_it_did_last(ranks, operation):
 
 
 async def wait_and_log(g):
-    pgcomm._generation.EXPLAIN_AFTER = 0.3
+    pgcomm._membership.generation.EXPLAIN_AFTER = 0.3
     await g.all_reduce(np.ones(1))
     if g.rank == 1:
         await g.store.get("logged")

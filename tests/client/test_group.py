@@ -13,7 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import pgcomm
-from pgcomm import _objects
+from pgcomm._base import objects as _objects
 from tests.support.conformance import BFLOAT16
 
 

@@ -11,9 +11,9 @@ import numpy as np
 import pytest
 
 import pgcomm
-from pgcomm._links import shm
-from pgcomm._links.link import STRIDE
-from pgcomm._links.loans import Borrower, Seal
+from pgcomm._transport import shm
+from pgcomm._transport.link import STRIDE
+from pgcomm._transport.loans import Borrower, Seal
 from tests.support.ranks import hear, say
 
 pytestmark = pytest.mark.skipif(not shm._ORDERED, reason="only x86 lends")

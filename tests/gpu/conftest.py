@@ -15,7 +15,7 @@ from tests.support.ranks import Process, Ranks
 @functools.cache
 def real_gpus():
     """Asked in another process, so that this one never starts the driver."""
-    code = "from pgcomm._gpu import driver; print(driver.device_count())"
+    code = "from pgcomm._backends.gpu import driver; print(driver.device_count())"
     return int(subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout or 0)
 
 

@@ -209,7 +209,7 @@ def test_a_float16_average_does_not_overflow(rig):
 def numbers_of_cupy():
     from cupy.cuda import nccl
 
-    from pgcomm._gpu.reductions import nccl_reduction
+    from pgcomm._backends.gpu.reductions import nccl_reduction
 
     for dtype in [
         "int8",

@@ -6,7 +6,7 @@ import re
 
 import pytest
 
-from pgcomm._cli._workloads import OPERATIONS
+from pgcomm._cli.bench.workloads import OPERATIONS
 from tests.client.cli.commands import PGCOMM, REPOSITORY, run, write_script
 from tests.gpu.conftest import real_gpus
 

@@ -138,7 +138,7 @@ def test_a_new_communicator_is_logged_once(standin_rig):
 
 
 async def with_bad_settings(g):
-    from pgcomm._gpu import library
+    from pgcomm._backends.gpu import library
 
     for name, value in [
         ("NCCL_COMM_BLOCKING", "0"),

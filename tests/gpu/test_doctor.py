@@ -10,7 +10,7 @@ from unittest import mock
 import pytest
 
 from pgcomm import _cli
-from pgcomm._cli._workloads import OPERATIONS
+from pgcomm._cli.bench.workloads import OPERATIONS
 from tests.client.cli.commands import PGCOMM, REPOSITORY, run
 from tests.gpu import standin
 
@@ -29,12 +29,12 @@ def closed_port():
 
 def doctor(*arguments, patches=None, modules=None):
     """In a rank process, to spare starting one."""
-    from pgcomm._gpu import library
+    from pgcomm._backends.gpu import library
 
     library.load_nccl.cache_clear()
     with contextlib.ExitStack() as stack:
         stack.enter_context(
-            mock.patch("pgcomm._cli._diagnosis._DAEMON_PATIENCE", 10 if "--url" in arguments else 0)
+            mock.patch("pgcomm._cli.commands.diagnosis._DAEMON_PATIENCE", 10 if "--url" in arguments else 0)
         )
         for name, value in (patches or {}).items():
             stack.enter_context(mock.patch(name, value))
@@ -45,7 +45,7 @@ def doctor(*arguments, patches=None, modules=None):
 
 def test_no_gpu_no_cupy_and_no_daemon_are_reported_and_are_no_failure(spawn, closed_port):
     process = spawn(env={"CUDA_VISIBLE_DEVICES": ""})
-    patches = {"pgcomm._settings.DEFAULT_PORT": closed_port}
+    patches = {"pgcomm._base.settings.DEFAULT_PORT": closed_port}
     status, output = process.call(doctor, patches=patches, modules={"cupy": None})
     assert status == 0 and "PROBLEM" not in output
     for text in (

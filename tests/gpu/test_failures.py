@@ -55,7 +55,7 @@ async def lose_a_rank(url, job, moment, doomed):
     """One rank dies at `moment`, and the others go on without it."""
     import cupy
 
-    from pgcomm._gpu.communicators import Communicators
+    from pgcomm._backends.gpu.communicators import Communicators
 
     async with pgcomm.join(url, job=job, min_size=2, max_size=3, settle=60, liveness=600) as g:
         x = up([1])
@@ -68,7 +68,9 @@ async def lose_a_rank(url, job, moment, doomed):
                 die()
         if doomed:
             setattr(Communicators, {"init": "connect", "first call": "launch"}[moment], die)
-        with mock.patch("pgcomm._gpu.operation.ABORT_PATIENCE", 0.5 if moment == "first call" else 60):
+        with mock.patch(
+            "pgcomm._backends.gpu.operation.ABORT_PATIENCE", 0.5 if moment == "first call" else 60
+        ):
             work = g.all_reduce(x)
             if moment == "kernel":
                 await work.queued()
@@ -119,7 +121,7 @@ async def fail_at(g, point, code):
         cupy.get_default_memory_pool().free_all_blocks()
     failing = standin.failing(point, code) if g.rank == 0 else contextlib.nullcontext()
     # Rank 1 may be left inside a call that waits for rank 0 for ever.
-    with failing, mock.patch("pgcomm._gpu.operation.ABORT_PATIENCE", 0.2):
+    with failing, mock.patch("pgcomm._backends.gpu.operation.ABORT_PATIENCE", 0.2):
         error = await caught(g.all_reduce(x.T))
     return error, await count_ranks(await g.regroup())
 
@@ -235,7 +237,7 @@ async def slow_abort(g):
     x = up([1])
     alive = weakref.ref(x)
     with standin.spinning_kernels(), standin.stalling("abort"):
-        with mock.patch("pgcomm._gpu.operation.ABORT_PATIENCE", 0.2):
+        with mock.patch("pgcomm._backends.gpu.operation.ABORT_PATIENCE", 0.2):
             message = str(await caught(g.all_reduce(x, timeout=0.5)))
         del x
         gc.collect()
@@ -262,7 +264,7 @@ def test_queued_raises_what_the_operation_does(rig):
 async def cancel_at_random(g):
     draw = random.Random(g.rank)
     # A cancel can leave a peer inside its first call to this rank.
-    with mock.patch("pgcomm._gpu.operation.ABORT_PATIENCE", 0.3):
+    with mock.patch("pgcomm._backends.gpu.operation.ABORT_PATIENCE", 0.3):
         for generation in range(20):
             with contextlib.suppress(TimeoutError, pgcomm.GroupError):
                 async with asyncio.timeout(draw.uniform(0.02, 0.08)):
@@ -332,7 +334,7 @@ EXIT = """
 import sys, cupy, pgcomm.blocking
 from tests.gpu import standin
 url, job, point = sys.argv[1:]
-pgcomm._membership.EXIT_PATIENCE = 0.2
+pgcomm._membership.membership.EXIT_PATIENCE = 0.2
 g = pgcomm.blocking.join(url, job=job, rank=0, size=1)
 x = cupy.zeros(1)
 if point != "init":

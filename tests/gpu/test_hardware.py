@@ -89,7 +89,7 @@ def test_torch_and_cupy_share_one_nccl(real_rig, first):
 
 ABANDON = """
 import os, sys, threading, cupy, pgcomm.blocking
-from pgcomm._gpu.communicators import Communicators
+from pgcomm._backends.gpu.communicators import Communicators
 rank = int(sys.argv[3])
 os.environ.update(NCCL_HOSTID=f"host {rank}", NCCL_SOCKET_IFNAME="lo")
 if rank == 1:

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import pgcomm
-from pgcomm._gpu.launch_order import LaunchOrder
+from pgcomm._backends.gpu.launch_order import LaunchOrder
 from tests.gpu.machine import down, up
 
 

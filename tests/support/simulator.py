@@ -12,14 +12,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pgcomm._arrays import HostArray, element_of
-from pgcomm._host.collectives import Collectives
-from pgcomm._host.pair import collectives_for
-from pgcomm._host.reductions import reduction_of
-from pgcomm._host.topology import Topology
-from pgcomm._links.link import BYTE, Link
-from pgcomm._links.wire import Wire
-from pgcomm._steps import Steps
+from pgcomm._backends.host.collectives import Collectives
+from pgcomm._backends.host.pair import collectives_for
+from pgcomm._backends.host.reductions import reduction_of
+from pgcomm._backends.host.topology import Topology
+from pgcomm._base.arrays import HostArray, element_of
+from pgcomm._runtime.steps import Steps
+from pgcomm._transport.link import BYTE, Link
+from pgcomm._transport.wire import Wire
 
 Body = Callable[[Collectives], Steps[None]]
 

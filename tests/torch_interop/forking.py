@@ -11,7 +11,7 @@ from datetime import timedelta
 import psutil
 import torch.distributed as dist
 
-from pgcomm._cli._keeper import PR_SET_CHILD_SUBREAPER, PR_SET_PDEATHSIG, prctl
+from pgcomm._cli.launcher.reaper import PR_SET_CHILD_SUBREAPER, PR_SET_PDEATHSIG, prctl
 
 DEADLINE = 70
 DIED = "died"

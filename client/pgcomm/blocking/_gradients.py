@@ -1,7 +1,7 @@
 from typing import Any
 
-from pgcomm._built import gradients
-from pgcomm._built.script import block
+from pgcomm._sync import gradients
+from pgcomm._sync.script import block
 from pgcomm.blocking._group import Group
 from pgcomm.blocking._unwrap import unwrap
 

@@ -1,8 +1,10 @@
 import weakref
 from collections.abc import Iterable, Sequence
 
-from pgcomm import _channel, _group, _join
-from pgcomm._mesh import Mesh, mesh_over
+from pgcomm._api import channel as _channel
+from pgcomm._api import group
+from pgcomm._api import join as _join
+from pgcomm._api.mesh import Mesh, mesh_over
 from pgcomm.blocking._store import Store
 from pgcomm.blocking._wrap import Closing, opens, operation, waits
 
@@ -45,12 +47,12 @@ class Channel:
     exchange = operation(_channel.Channel.exchange)
 
 
-class Group(Channel, Closing[_group.Group]):
+class Group(Channel, Closing[group.Group]):
     """`pgcomm.Group`, with each method waiting for its result. `with` closes the latest generation."""
 
-    _inner: _group.Group
+    _inner: group.Group
 
-    def __init__(self, inner: _group.Group) -> None:
+    def __init__(self, inner: group.Group) -> None:
         super().__init__(inner)
         self._store = Store(inner.store)
         self._channels: dict[str, Channel] = {}
@@ -89,9 +91,9 @@ class Group(Channel, Closing[_group.Group]):
         """How many newcomers a regroup would have admitted at the last commit."""
         return self._inner.waiting
 
-    members = waits(_group.Group.members)
-    close = waits(_group.Group.close)
-    commit = operation(_group.Group.commit)
+    members = waits(group.Group.members)
+    close = waits(group.Group.close)
+    commit = operation(group.Group.commit)
 
     def channel(self, name: str) -> Channel:
         """The same operations, on host arrays, in an order of their own. One name gives one channel."""
@@ -120,7 +122,7 @@ class Group(Channel, Closing[_group.Group]):
         """The next generation; see `pgcomm.Group.regroup`."""
         return Group(self._inner.regroup(timeout=timeout).wait())
 
-    def _wrapped(self, subgroup: _group.Group) -> "Group":
+    def _wrapped(self, subgroup: group.Group) -> "Group":
         return self._subgroups.setdefault(id(subgroup), Group(subgroup))
 
 

@@ -1,4 +1,4 @@
-from pgcomm import _group
+from pgcomm._api import group as _group
 from pgcomm.blocking._group import Group
 
 

@@ -1,10 +1,10 @@
 from collections.abc import AsyncIterable, Iterator
 from typing import Any
 
-from pgcomm._built.script import block
-from pgcomm._built.weights import broadcast, publisher, subscriber
-from pgcomm._built.weights.broadcast import State
-from pgcomm._built.weights.flow import Progress
+from pgcomm._sync.script import block
+from pgcomm._sync.weights import broadcast, publisher, subscriber
+from pgcomm._sync.weights.broadcast import State
+from pgcomm._sync.weights.flow import Progress
 from pgcomm.blocking._group import Group
 from pgcomm.blocking._unwrap import unwrap
 from pgcomm.blocking._wrap import Closing, opens, waits

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from types import TracebackType
 from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar
 
-from pgcomm._background import Resource
-from pgcomm._work import Work
+from pgcomm._runtime.background import Resource
+from pgcomm._runtime.work import Work
 
 P = ParamSpec("P")
 T = TypeVar("T")

@@ -15,13 +15,15 @@ from datetime import timedelta
 
 import torch.distributed as dist
 
-from pgcomm import _launchers, _own_daemon, _settings, _sockets
-from pgcomm._errors import Error, GroupTimeout
-from pgcomm._group import Group
-from pgcomm._join import join
-from pgcomm._links.listener import _machine
-from pgcomm._log import log
-from pgcomm._membership import PROGRESS_EVERY
+from pgcomm._api.group import Group
+from pgcomm._api.join import join
+from pgcomm._base import launchers, settings
+from pgcomm._base.errors import Error, GroupTimeout
+from pgcomm._base.log import log
+from pgcomm._control import own_daemon
+from pgcomm._membership.membership import PROGRESS_EVERY
+from pgcomm._runtime import sockets
+from pgcomm._transport.listener import _machine
 from pgcomm.torch import _private_daemon
 from pgcomm.torch._store import Adapter
 from pgproto.address import is_loopback
@@ -128,7 +130,7 @@ def _be_invited(store: dist.Store, rank: int, timeout: float) -> tuple[str, Invi
     number = store.add("arrivals", 1)
     attempt = from_rank_0(f"arrival/{number}", timeout, f"did not arrive in {duration(timeout)}")
     store.set(f"{attempt}/machine/{rank}", _this_machine())
-    patience = timeout + _own_daemon.START_TIMEOUT  # longer than rank 0's, which can name the absent
+    patience = timeout + own_daemon.START_TIMEOUT  # longer than rank 0's, which can name the absent
     invitation = from_rank_0(f"{attempt}/invitation", patience, "arrived, and then fell silent")
     return attempt, Invitation(**json.loads(invitation))
 
@@ -150,7 +152,7 @@ def _job_name(store: dist.Store, attempt: str) -> str:
     if isinstance(ours := _innermost(store), Adapter):
         return str(ours._target.job)
     try:
-        return _launchers.job_name(None)
+        return launchers.job_name(None)
     except ValueError:
         return f"torch-{attempt}"
 
@@ -161,12 +163,12 @@ def _this_machine() -> str:
 
 def _own_address(store: dist.Store) -> str:
     """Where other hosts reach this one: by the route to torch's store, since they all reach that."""
-    if advertised := _settings.advertised_address():
+    if advertised := settings.advertised_address():
         return advertised
     tcp = _innermost(store)
     if not isinstance(tcp, dist.TCPStore):
         return socket.gethostname()
-    for address in _sockets.own_ends(tcp.host, tcp.port):
+    for address in sockets.own_ends(tcp.host, tcp.port):
         if not is_loopback(address):
             return address
     # The store is on this host, under a name that means loopback here.

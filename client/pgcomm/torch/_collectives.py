@@ -7,9 +7,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from pgcomm._errors import MismatchError
-from pgcomm._group import Group
-from pgcomm._signature import call_site
+from pgcomm._api.group import Group
+from pgcomm._base.errors import MismatchError
+from pgcomm._base.signature import call_site
 from pgcomm.torch._reductions import Reduction, reduction_of
 from pgcomm.torch._work import Started
 

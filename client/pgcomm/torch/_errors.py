@@ -7,7 +7,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from pgcomm._errors import Error, ServerError, StoreTimeout
+from pgcomm._base.errors import Error, ServerError, StoreTimeout
 
 
 def for_torch(error: BaseException) -> BaseException:

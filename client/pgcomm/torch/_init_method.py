@@ -8,8 +8,8 @@ from urllib.parse import parse_qsl, unquote
 
 import torch.distributed as dist
 
-from pgcomm._errors import Error
-from pgcomm._join import join
+from pgcomm._api.join import join
+from pgcomm._base.errors import Error
 from pgcomm.torch._errors import translated
 from pgcomm.torch._store import DEFAULT_TIMEOUT, Adapter
 

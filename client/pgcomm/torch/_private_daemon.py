@@ -6,17 +6,17 @@ import subprocess
 import tempfile
 import threading
 
-from pgcomm import _own_daemon
-from pgcomm._errors import ServerError
+from pgcomm._base.errors import ServerError
+from pgcomm._control import own_daemon
 from pgproto.address import Address
 from pgproto.text import printable
 
 
 def start(advertised: str | None) -> tuple[str, str | None]:
     """Its URL and token. With a host name or address to advertise, it listens on every interface."""
-    command = [*_own_daemon.COMMAND, "--exit-when-unused"]
+    command = [*own_daemon.COMMAND, "--exit-when-unused"]
     if advertised is None:
-        return str(_run([*command, *_own_daemon.ON_LOOPBACK])), None
+        return str(_run([*command, *own_daemon.ON_LOOPBACK])), None
     token = secrets.token_hex(16)
     with tempfile.NamedTemporaryFile("w", prefix="pgcomm-token-") as file:
         print(token, file=file, flush=True)
@@ -29,7 +29,7 @@ def _run(command: list[str]) -> Address:
     with tempfile.TemporaryFile() as log:
         daemon = subprocess.Popen(
             command,
-            env=_own_daemon.environment(),
+            env=own_daemon.environment(),
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=log,
@@ -38,8 +38,8 @@ def _run(command: list[str]) -> Address:
         )
         assert daemon.stdout is not None
         with daemon.stdout:
-            ready, _, _ = select.select([daemon.stdout], [], [], _own_daemon.START_TIMEOUT)
-            address = _own_daemon.address_in(daemon.stdout.readline()) if ready else None
+            ready, _, _ = select.select([daemon.stdout], [], [], own_daemon.START_TIMEOUT)
+            address = own_daemon.address_in(daemon.stdout.readline()) if ready else None
         if address is None:
             daemon.kill()
             daemon.wait()

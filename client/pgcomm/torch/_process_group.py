@@ -12,10 +12,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from pgcomm import _settings
-from pgcomm._errors import Error
-from pgcomm._group import Group
-from pgcomm._log import log
+from pgcomm._api.group import Group
+from pgcomm._base import settings
+from pgcomm._base.errors import Error
+from pgcomm._base.log import log
 from pgcomm.torch._bootstrap import join_through
 from pgcomm.torch._collectives import Collectives
 from pgcomm.torch._errors import translated
@@ -31,7 +31,7 @@ _MOST_CALLBACK_THREADS = 256
 class Options:
     """For `init_process_group("pgcomm", pg_options=...)`."""
 
-    liveness: float = _settings.LIVENESS
+    liveness: float = settings.LIVENESS
     """A rank that is silent for this many seconds is dead."""
 
 

@@ -6,10 +6,10 @@ from typing import Self, TypeVar
 
 import torch.distributed as dist
 
-from pgcomm import _store
-from pgcomm._errors import StoreTimeout
-from pgcomm._settings import Target
-from pgcomm._work import Work
+from pgcomm._base.errors import StoreTimeout
+from pgcomm._base.settings import Target
+from pgcomm._control import store as _store
+from pgcomm._runtime.work import Work
 from pgcomm.torch._errors import translated
 
 T = TypeVar("T")

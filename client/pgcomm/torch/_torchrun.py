@@ -9,13 +9,13 @@ from time import monotonic
 
 from torch.distributed.elastic import rendezvous
 
-from pgcomm import _settings
-from pgcomm._errors import Error, GroupError, GroupTimeout
-from pgcomm._group import Group
-from pgcomm._join import join
-from pgcomm._log import log
-from pgcomm._store import Store, connect
-from pgcomm._work import Work, finished
+from pgcomm._api.group import Group
+from pgcomm._api.join import join
+from pgcomm._base import settings
+from pgcomm._base.errors import Error, GroupError, GroupTimeout
+from pgcomm._base.log import log
+from pgcomm._control.store import Store, connect
+from pgcomm._runtime.work import Work, finished
 from pgcomm.torch._store import Adapter
 from pgproto.address import is_loopback
 
@@ -34,10 +34,10 @@ class Handler(rendezvous.RendezvousHandler):
         self._job = parameters.run_id if parameters.run_id != "none" else os.environ.get("PGCOMM_JOB")
         if not self._job:
             raise ValueError("this job has no name: pass --rdzv-id, or set PGCOMM_JOB")
-        self._target = _settings.target(
-            self._url, self._job, None, self._seconds(_settings.LIVENESS, "liveness")
+        self._target = settings.target(
+            self._url, self._job, None, self._seconds(settings.LIVENESS, "liveness")
         )
-        self._timeout = self._seconds(_settings.JOIN_TIMEOUT, "join_timeout", "timeout")
+        self._timeout = self._seconds(settings.JOIN_TIMEOUT, "join_timeout", "timeout")
         self._settle = self._seconds(SETTLE, "last_call_timeout")
         self._counters: Store | None = None
         self._group: Group | None = None
@@ -178,7 +178,7 @@ class Handler(rendezvous.RendezvousHandler):
         for name in names:
             if (value := self._parameters.get(name)) is not None:
                 try:
-                    return _settings.seconds(float(value), name)
+                    return settings.seconds(float(value), name)
                 except ValueError:
                     raise ValueError(
                         f"--rdzv-conf {name} must be a number of seconds, not {value!r}"

@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
-from pgcomm._errors import Error, GroupTimeout
-from pgcomm._work import Work
+from pgcomm._base.errors import Error, GroupTimeout
+from pgcomm._runtime.work import Work
 from pgcomm.torch._errors import for_torch
 from pgproto.text import duration
 

@@ -6,7 +6,7 @@ import sys
 import numpy as np
 import pytest
 
-from pgcomm._cli._workloads import DTYPES, OPERATIONS, Workload, WrongResult
+from pgcomm._cli.bench.workloads import DTYPES, OPERATIONS, Workload, WrongResult
 from tests.client.cli.commands import PGCOMM, REPOSITORY, Command, run
 
 BENCH = [*PGCOMM, "bench", "--seconds", 0]

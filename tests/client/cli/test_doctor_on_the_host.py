@@ -24,7 +24,7 @@ def test_it_says_whether_ranks_share_memory_in_a_python_without_memfd_create(url
         import os
         vars(os).pop("memfd_create", None)
         from pgcomm import _cli
-        from pgcomm._links import shm
+        from pgcomm._transport import shm
         shm.AVAILABLE = {usable}
         raise SystemExit(_cli.main(["doctor", "--url", {url!r}]))
     """

@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from pgcomm import _launchers
+from pgcomm._base import launchers
 
 TORCHRUN = {"RANK": "5", "WORLD_SIZE": "16", "LOCAL_RANK": "1", "TORCHELASTIC_RUN_ID": "abc"}
 OPEN_MPI = {
@@ -28,7 +28,7 @@ def use(monkeypatch):
         """By default the parent is a launcher that adds RANK."""
         parent = {name: value for name, value in variables.items() if name not in TORCHRUN}
         monkeypatch.setattr(os, "environ", dict(variables))
-        monkeypatch.setattr(_launchers, "_inherited_environments", lambda: ancestors or [variables, parent])
+        monkeypatch.setattr(launchers, "_inherited_environments", lambda: ancestors or [variables, parent])
 
     return use
 
@@ -52,40 +52,40 @@ def use(monkeypatch):
 )
 def test_everything_comes_from_the_innermost_launcher(use, variables, rank, size, local_rank, run_id):
     use(variables)
-    assert _launchers.rank_and_size(None, None) == (rank, size)
-    assert _launchers.local_rank() == local_rank
-    assert _launchers.run_id() == run_id
+    assert launchers.rank_and_size(None, None) == (rank, size)
+    assert launchers.local_rank() == local_rank
+    assert launchers.run_id() == run_id
 
 
 @pytest.mark.parametrize(("inner", "place"), [(MPICH, (3, 8)), (OPEN_MPI, (4, 12)), (SRUN, (2, 4))])
 def test_a_launcher_wins_over_a_rank_that_was_set_around_it(use, inner, place):
     use(TORCHRUN | inner, TORCHRUN | inner, TORCHRUN, {})
-    assert _launchers.rank_and_size(None, None) == place
-    assert _launchers.run_id() != "abc"
+    assert launchers.rank_and_size(None, None) == place
+    assert launchers.run_id() != "abc"
 
 
 def test_a_program_that_hides_a_slurm_variable_keeps_torchruns_rank(use):
     use(SRUN | TORCHRUN | {"SLURM_NTASKS": ""}, SRUN | TORCHRUN, SRUN)
-    assert _launchers.rank_and_size(None, None) == (5, 16)
+    assert launchers.rank_and_size(None, None) == (5, 16)
 
 
 def test_two_ranks_of_unknown_origin_are_refused_unless_they_agree(use):
     use(SRUN | TORCHRUN | {"PGCOMM_JOB": "j"}, {})
-    for question in (lambda: _launchers.rank_and_size(None, None), _launchers.local_rank):
+    for question in (lambda: launchers.rank_and_size(None, None), launchers.local_rank):
         with pytest.raises(ValueError, match="RANK=5 WORLD_SIZE=16 and, from srun, SLURM_PROCID=2 SLURM_"):
             question()
-    assert _launchers.rank_and_size(0, 1) == (0, 1)
-    assert (_launchers.job_name(None), _launchers.run_id()) == ("j", None)
+    assert launchers.rank_and_size(0, 1) == (0, 1)
+    assert (launchers.job_name(None), launchers.run_id()) == ("j", None)
     use(SRUN | {"RANK": "2", "WORLD_SIZE": "4"}, {})
-    assert _launchers.rank_and_size(None, None) == (2, 4)
+    assert launchers.rank_and_size(None, None) == (2, 4)
 
 
 def test_arguments_win_and_only_the_rest_is_read(use):
     use({"RANK": "junk", "WORLD_SIZE": "4"})
-    assert _launchers.rank_and_size(0, 2) == (0, 2)
-    assert _launchers.rank_and_size(3, None) == (3, 4)
+    assert launchers.rank_and_size(0, 2) == (0, 2)
+    assert launchers.rank_and_size(3, None) == (3, 4)
     use({"JOB_COMPLETION_INDEX": "2"})
-    assert _launchers.rank_and_size(None, 3) == (2, 3)
+    assert launchers.rank_and_size(None, 3) == (2, 3)
 
 
 @pytest.mark.parametrize(
@@ -106,15 +106,15 @@ def test_arguments_win_and_only_the_rest_is_read(use):
 def test_a_half_set_environment_names_what_is_missing(use, variables, message):
     use(variables)
     with pytest.raises(ValueError, match=message):
-        _launchers.rank_and_size(None, None)
+        launchers.rank_and_size(None, None)
 
 
 def test_job_name_is_the_argument_then_the_variable_then_the_launchers_id(use):
     use(SRUN | {"PGCOMM_JOB": "variable"})
-    assert _launchers.job_name("argument") == "argument"
-    assert _launchers.job_name(None) == "variable"
+    assert launchers.job_name("argument") == "argument"
+    assert launchers.job_name(None) == "variable"
     use(SRUN)
-    assert _launchers.job_name(None) == "slurm-91.7"
+    assert launchers.job_name(None) == "slurm-91.7"
 
 
 @pytest.mark.parametrize(
@@ -123,4 +123,4 @@ def test_job_name_is_the_argument_then_the_variable_then_the_launchers_id(use):
 def test_no_job_name_is_made_up_or_borrowed_from_an_outer_launcher(use, variables):
     use(variables)
     with pytest.raises(ValueError, match="set PGCOMM_JOB"):
-        _launchers.job_name(None)
+        launchers.job_name(None)

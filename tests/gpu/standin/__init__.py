@@ -65,7 +65,7 @@ def install():
     _cuda.standinVisits.restype = ctypes.c_long
     _redirect_runtime()
 
-    from pgcomm._gpu import kernels
+    from pgcomm._backends.gpu import kernels
 
     kernels.copy_strided = copy_strided
 

@@ -1,0 +1,1 @@
+"""Groups and channels, as users call them."""

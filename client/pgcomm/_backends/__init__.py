@@ -1,0 +1,1 @@
+"""What carries out an operation, on host arrays or on GPUs."""

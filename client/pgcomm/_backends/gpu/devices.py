@@ -1,0 +1,87 @@
+"""What one generation holds on this process's GPUs: an owner for each device, and the routes."""
+
+import asyncio
+import contextlib
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from pgcomm._backends.gpu import routes
+from pgcomm._backends.gpu.communicators import Route
+from pgcomm._backends.gpu.owner import Launch, Owner
+from pgcomm._base.errors import Error
+from pgcomm._base.log import log
+from pgcomm._control.store import Store
+from pgcomm._membership.generation import Generation
+from pgcomm._runtime.background import Task, until_done
+from pgcomm._runtime.steps import ELSEWHERE, LinkFailure, Steps
+from pgcomm._runtime.work import Work
+
+FREEING_PATIENCE = 2.0  # NCCL may wait for the other ranks of the host, who may stay for hours
+
+
+class Fault(NamedTuple):
+    launch: Launch | None
+    text: str
+
+
+class Devices:
+    def __init__(self, generation: Generation, store: Store) -> None:
+        self.fault: Fault | None = None
+        """The first error of any owner."""
+        self._generation, self._store = generation, store
+        self._owners: dict[int, Owner] = {}
+        self._routes: dict[tuple[Sequence[int], Sequence[int]], Work[Route | str]] = {}
+        generation.on_end.append(self._end)
+        generation.freeing.append(self._freed)
+
+    def owner(self, device: int) -> Owner:
+        if device not in self._owners:
+            self._owners[device] = Owner(device, self._report)
+        return self._owners[device]
+
+    def route(self, ranks: tuple[int, ...], devices: tuple[int, ...]) -> Steps[Route]:
+        """Ranks that move to other GPUs get another communicator. Groups with the same ranks share one."""
+        if (ranks, devices) not in self._routes:
+            index = ranks.index(self._generation.formed.rank)
+            setting_up = Task(self._set_up(self.owner(devices[index]), ranks, devices, index))
+            setting_up._when_done(self._generation.engine.wake)
+            self._routes[ranks, devices] = setting_up
+        work = self._routes[ranks, devices]
+        while not work.done() or work._error is not None:  # cancelled: the generation is over
+            yield ELSEWHERE
+        if isinstance(work._value, str):
+            raise LinkFailure(None, work._value)
+        return work._value
+
+    def abort(self) -> None:
+        for owner in list(self._owners.values()):
+            owner.abort()
+        for setting_up in list(self._routes.values()):
+            setting_up.cancel()
+
+    async def _set_up(
+        self, owner: Owner, ranks: Sequence[int], devices: Sequence[int], index: int
+    ) -> Route | str:
+        try:
+            return await routes.set_up(self._store, owner, ranks, devices, index)
+        except (routes.Unfit, Error) as error:
+            return str(error)
+
+    def _report(self, launch: Launch | None, text: str) -> None:
+        self.fault = self.fault or Fault(launch, text)
+        self._generation.engine.wake()
+
+    def _end(self) -> None:
+        if not self._generation.left_in_order:
+            self.abort()
+            return
+        for owner in self._owners.values():
+            owner.close()
+
+    async def _freed(self) -> None:
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(FREEING_PATIENCE):
+                for owner in self._owners.values():
+                    await until_done(owner.freed)
+                return
+        log.debug("NCCL has not freed its communicators yet: their thread goes on alone")

@@ -1,0 +1,1 @@
+"""Workloads whose results are checked, and their timing."""

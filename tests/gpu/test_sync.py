@@ -1,0 +1,196 @@
+"""Meshes, gradient sync and weight sync on CuPy arrays."""
+
+import os
+import signal
+import time
+from types import SimpleNamespace
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+import pgcomm
+from tests.client.sync.states import assert_same, awkward_state
+from tests.gpu import machine, standin
+from tests.gpu.machine import down, up
+from tests.support.ranks import Ranks
+
+
+def up_as_it_lies(array):
+    """On the GPU with the same order of axes in memory."""
+    order = np.argsort([-stride for stride in array.strides], kind="stable")
+    return up(array.transpose(order), array.dtype.newbyteorder("=")).transpose(np.argsort(order).tolist())
+
+
+def on_gpu(state):
+    made = {}
+    return {name: made.setdefault(id(array), up_as_it_lies(array)) for name, array in state.items()}
+
+
+def on_host(state):
+    return {name: down(array) for name, array in state.items()}
+
+
+def portable_state(seed):
+    return {name: array for name, array in awkward_state(seed).items() if name != "eight bits"}  # not in CuPy
+
+
+async def along_a_mesh(g):
+    column = await g.mesh(dp=2, tp=2)["dp"].group()
+    return down(await column.all_gather(up(g.rank))).tolist()
+
+
+def test_a_group_of_a_mesh_moves_gpu_arrays(rig):
+    assert rig.ranks(4).run(along_a_mesh) == [[0, 2], [1, 3], [0, 2], [1, 3]]
+
+
+def gradients(factor):
+    values = np.arange(120).reshape(2, 3, 4, 5) % 8 * factor
+    return {
+        f"{order} {np.dtype(dtype)}": np.ascontiguousarray(values.transpose(order), dtype).transpose(
+            np.argsort(order)
+        )
+        for order in ((0, 1, 2, 3), (3, 2, 1, 0), (0, 2, 3, 1))
+        for dtype in (np.float32, np.float16, ml_dtypes.bfloat16)
+    }
+
+
+async def average(g):
+    for bucket_bytes in (1, None):
+        params = on_gpu(gradients(0)) | {"on the host": np.zeros(3)}
+        sync = await pgcomm.gradient_sync(g, params, bucket_bytes=bucket_bytes)
+        for unused in ((), list(params)[::2]):
+            given = on_gpu(gradients(4 * g.rank)) | {"on the host": np.full(3, 4.0 * g.rank)}
+            for name in list(params)[:: 1 if g.rank else -1]:
+                sync.ready(name, None if name in unused and g.rank == 0 else given[name])
+            averages = await sync.finish()
+            assert averages.pop("on the host").tolist() == [2, 2, 2]
+            assert_same(on_host(averages), gradients(2))
+            assert all(array.strides == params[name].strides for name, array in averages.items())
+    with pytest.raises(ValueError, match="has device"):
+        sync.ready("on the host", up([0, 0, 0], np.float64))
+    return machine.real or machine.contexts() == {machine.device}
+
+
+def test_gradients_of_mixed_layouts_dtypes_and_devices(rig):
+    assert all(Ranks(rig.url, rig.fresh(range(2))).run(average))  # kept processes have used other GPUs
+
+
+async def average_behind_a_kernel(g):
+    import cupy
+
+    params = {"a": up([0]), "b": up([0])}
+    sync = await pgcomm.gradient_sync(g, params)
+    for name in params:  # making a communicator waits for the whole device
+        sync.ready(name, None)
+    await sync.finish()
+    late, side = up([2 * g.rank + 2]), cupy.cuda.Stream(non_blocking=True)
+    with side:
+        with machine.busy(side):
+            for name, gradient in params.items():
+                machine.copy_on(side, gradient, late)
+                sync.ready(name, gradient)
+        return [down(array)[0] for array in (await sync.finish()).values()]
+
+
+def test_gradients_follow_the_stream_that_computes_them(rig):
+    assert rig.ranks(2).run(average_behind_a_kernel) == [[3, 3], [3, 3]]
+
+
+def copy_on_a_foreign_stream():
+    import cupy
+
+    from pgcomm._sync import gpu_memory
+
+    for stream in (cupy.cuda.Stream(non_blocking=True), cupy.cuda.Stream.null):
+        target, source, late = up([0, 0]), up([0, 0]), up([1, 2])
+        with machine.busy(stream):
+            machine.copy_on(stream, source, late)
+            gpu_memory.copy(target, source, SimpleNamespace(cuda_stream=stream.ptr))
+        stream.synchronize()
+        assert down(target).tolist() == [1, 2]
+
+
+def test_copies_follow_a_stream_like_torchs(rig):
+    rig.ranks(1)[0].call(copy_on_a_foreign_stream)
+
+
+async def broadcast(g, from_gpu):
+    wanted = portable_state(0)
+    if g.rank == 0:
+        await pgcomm.broadcast_state(g, on_gpu(wanted) if from_gpu else wanted)
+        return
+    other_layouts = {name: np.array(array, order="F") for name, array in portable_state(1).items()}
+    got = await pgcomm.broadcast_state(g, on_gpu(other_layouts) if g.rank == 1 else None, like=up([]))
+    assert_same(on_host(got), wanted)
+    assert g.rank == 1 or got["head"] is got["embedding"]
+
+
+@pytest.mark.parametrize("from_gpu", [True, False])
+def test_a_state_reaches_gpu_arrays_in_place_and_new(rig, from_gpu):
+    rig.ranks(3).run(broadcast, from_gpu)
+
+
+async def broadcast_to_the_host(g):
+    await pgcomm.broadcast_state(g, None if g.rank else {"w": up([1])})
+
+
+def test_a_gpu_state_is_never_quietly_moved_to_the_host(rig):
+    for error in rig.ranks(2).errors(broadcast_to_the_host):
+        assert isinstance(error, pgcomm.MismatchError) and "like=" in str(error)
+
+
+def layers(version):
+    for number in range(4):
+        yield f"bias {number}", np.full(3, version + number, np.float32)
+        yield f"weight {number}", np.full(2**21, version + number, np.float32)
+
+
+async def publish(url, job):
+    async with pgcomm.publish(url, job=job, timeout=60) as publisher:
+        await publisher.subscribers(at_least=2)
+        reports = [await publisher.push(((name, up(array)) for name, array in layers(1)), 1)]
+        made = 0 if machine.real else standin.visits("init")
+        reports += [await publisher.push(on_gpu(dict(layers(version))), version) for version in (2, 3)]
+        assert machine.real or standin.visits("init") == made
+    return [(report.delivered, list(report.failed)) for report in reports]
+
+
+async def subscribe(url, job, id):
+    async with pgcomm.subscribe(url, job=job, id=id, like=up([])) as updates:
+        async for update in updates:
+            if id == "doomed":
+                async for name, _ in update:
+                    if name == "weight 1":
+                        os.kill(os.getpid(), signal.SIGKILL)
+            assert_same(on_host(await update.receive()), dict(layers(update.version)))
+            if update.version == 3:
+                break
+
+
+def test_a_push_survives_a_subscriber_and_then_reuses_its_communicator(rig, job):
+    trainer, survivor = rig.ranks(2)
+    rig.fresh([2])[0].start(subscribe, rig.url, job, "doomed")
+    survivor.start(subscribe, rig.url, job, "survivor")
+    reports = trainer.call(publish, rig.url, job)
+    survivor.result()
+    assert reports == [(["survivor"], ["doomed"]), (["survivor"], []), (["survivor"], [])]
+
+
+def copy_between_gpus():
+    import cupy
+
+    from pgcomm._sync import memory
+
+    target = memory.View.of(memory.inspect("target", up([0, 0])))
+    with cupy.cuda.Device(machine.device + 1):
+        source, late, side = up([0, 0]), up([1, 2]), cupy.cuda.Stream(non_blocking=True)
+        with side, machine.busy(side):
+            machine.copy_on(side, source, late)
+            memory.copy(target, memory.View.of(memory.inspect("source", source)))
+            time.sleep(0.2)  # a copy that does not wait has its chance
+    return down(target.data).tolist()
+
+
+def test_a_pack_follows_the_streams_of_all_its_gpus(standin_rig):
+    assert standin_rig.fresh([0])[0].call(copy_between_gpus) == [1, 2]
