@@ -7,7 +7,6 @@ import threading
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from time import monotonic
-from types import TracebackType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from pgcomm._api import arguments
@@ -241,7 +240,7 @@ class Group(Channel):
             self._latest[0] = successor
             return successor
 
-        return Task(regroup(), undo=lambda group: group._exit(asyncio.CancelledError()))
+        return Task(regroup(), undo=lambda group: group.__aexit__(None, asyncio.CancelledError(), None))
 
     def close(self) -> Work[None]:
         """Finish pending work, and then leave the group, or free the subgroup.
@@ -251,17 +250,12 @@ class Group(Channel):
         """
         if self._generation is not self._membership.generation:
             return finished(None)
-        return self._exit(None)
+        return self.__aexit__(None, None, None)
 
     async def __aenter__(self) -> "Group":
         return self
 
-    async def __aexit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
-    ) -> None:
-        await self._exit(error)
-
-    def _exit(self, error: BaseException | None) -> Work[None]:
+    def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> Work[None]:
         if self._membership.session.background.inherited:
             return finished(None)
         if isinstance(error, GeneratorExit) or (isinstance(error, SystemExit) and not error.code):

@@ -176,9 +176,9 @@ class Store:
 
     def close(self) -> Work[None]:
         """Finish the pending requests, end the watches, and close. Cancelling cancels those requests."""
-        return self._exit(None)
+        return self.__aexit__(None, None, None)
 
-    def _exit(self, error: BaseException | None) -> Work[None]:
+    def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> Work[None]:
         if self._session.background.inherited:
             return finished(None)
         self._closed = True

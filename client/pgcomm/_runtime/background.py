@@ -147,7 +147,7 @@ class _Sleeper:
 
 
 class Resource(Protocol):
-    def _exit(self, error: BaseException | None) -> Work[None]: ...
+    def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> Work[None]: ...
 
 
 R = TypeVar("R", bound=Resource)
@@ -159,7 +159,9 @@ class Opening(Task[R], Generic[R]):
     __slots__ = ()
 
     def __init__(self, coroutine: Coroutine[Any, Any, R]) -> None:
-        super().__init__(coroutine, undo=lambda opened: opened._exit(asyncio.CancelledError()))
+        super().__init__(
+            coroutine, undo=lambda opened: opened.__aexit__(None, asyncio.CancelledError(), None)
+        )
 
     async def __aenter__(self) -> R:
         return await self
@@ -167,7 +169,7 @@ class Opening(Task[R], Generic[R]):
     async def __aexit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
-        await self._value._exit(error)
+        await self._value.__aexit__(None, error, None)
 
 
 @atexit.register

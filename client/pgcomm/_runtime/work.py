@@ -21,6 +21,7 @@ class _Turn(threading.local):
 
     ends = 0.0
     taken = False  # and the loop has not come round since
+    blocking = False  # inside `block`
 
     def take(self) -> None:
         self.ends, self.taken = monotonic() + TURN, True
@@ -136,6 +137,8 @@ class Work(Coroutine[Any, Any, T], Generic[T]):
     # Waiting
 
     def __await__(self) -> Generator[Any, None, T]:
+        if _turn.blocking:
+            return self.wait()
         try:
             if monotonic() > _turn.ends:
                 yield from self._next_turn()
@@ -255,6 +258,23 @@ class Work(Coroutine[Any, Any, T], Generic[T]):
 def _resolve(future: asyncio.Future[None]) -> None:
     if not future.done():
         future.set_result(None)
+
+
+def block(coroutine: Coroutine[Any, Any, T]) -> T:
+    """Run a coroutine that awaits only `Work`. Each await blocks this thread, so it needs no loop."""
+    outer, _turn.blocking = _turn.blocking, True
+    try:
+        coroutine.send(None)
+    except StopIteration as stop:
+        return stop.value  # type: ignore[no-any-return]
+    finally:
+        _turn.blocking = outer
+    raise AssertionError("a blocking coroutine awaited something that is no Work")
+
+
+def when_done(work: Work[Any], callback: Callable[[], object]) -> None:
+    """`callback` runs on whichever thread sees the work end, so it must not block."""
+    work._when_done(callback)
 
 
 def finished(value: T) -> Work[T]:

@@ -58,4 +58,4 @@ class Closing(Generic[R]):
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
-        self._inner._exit(error).wait()
+        self._inner.__aexit__(None, error, None).wait()

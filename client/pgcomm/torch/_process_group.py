@@ -219,7 +219,7 @@ class ProcessGroup(dist.ProcessGroup):
 
     def _close(self, cause: BaseException | None) -> None:
         try:
-            self._group._exit(cause).wait()
+            self._group.__aexit__(None, cause, None).wait()
         except Error as error:  # raising would leave torch's list of groups half cleared
             log.error("work that nobody waited for failed: %s", error)
         _finish_all(self._copying.valuerefs())

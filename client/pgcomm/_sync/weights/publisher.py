@@ -66,9 +66,9 @@ class Publisher:
 
     def close(self) -> Work[None]:
         """Give up the name. Subscribers go on waiting, for the next publisher."""
-        return self._exit(None)
+        return self.__aexit__(None, None, None)
 
-    def _exit(self, error: BaseException | None) -> Work[None]:
+    def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> Work[None]:
         self._closed = True
         return Task(self._audience.close())
 

@@ -211,9 +211,9 @@ class Subscription:
 
     def close(self) -> Work[None]:
         """Unsubscribe. An update that is under way fails."""
-        return self._exit(None)
+        return self.__aexit__(None, None, None)
 
-    def _exit(self, error: BaseException | None) -> Work[None]:
+    def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> Work[None]:
         unfinished = self._latest is not None and not self._latest._ended
         return Task(self._presence.close(error or GroupError("it unsubscribed") if unfinished else None))
 
