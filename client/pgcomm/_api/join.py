@@ -43,6 +43,7 @@ def join(
         raise ValueError("pass either rank and size, or for an elastic group both min_size and max_size")
     else:
         least, most = integer(min_size, "min_size"), integer(max_size, "max_size")
+        run_id = launchers.elastic_run_id(job) if run_id is None else run_id
         if not 1 <= least <= most:
             raise ValueError(
                 f"min_size is {least} and max_size is {most}: it needs 1 <= min_size <= max_size"

@@ -1,8 +1,9 @@
 import os
+import socket
 
 import pytest
 
-from pgcomm._base import launchers
+from pgcomm._base import launch_ids, launchers
 
 TORCHRUN = {"RANK": "5", "WORLD_SIZE": "16", "LOCAL_RANK": "1", "TORCHELASTIC_RUN_ID": "abc"}
 OPEN_MPI = {
@@ -19,6 +20,11 @@ SRUN = BATCH_SCRIPT | {
     "SLURM_STEP_ID": "7",
     "SLURM_STEP_NUM_TASKS": "4",
 }
+SALLOC_SHELL = BATCH_SCRIPT | {"SLURM_STEP_ID": "4294967290", "SLURM_STEP_NUM_TASKS": "1"}
+CRAY_PMI = {"PMI_RANK": "6", "PMI_SIZE": "8", "PMI_LOCAL_RANK": "2"}
+PALS = CRAY_PMI | {"PALS_RANKID": "6", "PALS_LOCAL_RANKID": "2", "PALS_APID": "5e1f"}
+PALS_WITH_PMIX = {name: value for name, value in PALS.items() if name not in CRAY_PMI}
+MASTER = {"MASTER_ADDR": "first", "MASTER_PORT": "29500"}
 POD = {"JOB_COMPLETION_INDEX": "1", "WORLD_SIZE": "2"}
 
 
@@ -48,6 +54,12 @@ def use(monkeypatch):
         (SRUN | TORCHRUN | {"TORCHELASTIC_RUN_ID": "none"}, 5, 16, 1, None),
         (TORCHRUN | {"TORCHELASTIC_RESTART_COUNT": "3"}, 5, 16, 1, "abc"),
         (TORCHRUN | {"PGCOMM_RUN_ID": "mine"}, 5, 16, 1, "mine"),
+        (TORCHRUN | MASTER, 5, 16, 1, "abc@first:29500"),
+        (SALLOC_SHELL | MPICH | {"PMI_RANK": "0"}, 0, 8, 3, None),
+        (CRAY_PMI, 6, 8, 2, None),
+        (PALS, 6, 8, 2, "pals-5e1f"),
+        (PALS_WITH_PMIX | TORCHRUN, 5, 16, 1, "abc"),
+        (SRUN | PALS | {"PALS_APID": "91.7", "PMI_RANK": "2", "PALS_RANKID": "2"}, 2, 4, 1, "slurm-91.7"),
     ],
 )
 def test_everything_comes_from_the_innermost_launcher(use, variables, rank, size, local_rank, run_id):
@@ -62,6 +74,69 @@ def test_a_launcher_wins_over_a_rank_that_was_set_around_it(use, inner, place):
     use(TORCHRUN | inner, TORCHRUN | inner, TORCHRUN, {})
     assert launchers.rank_and_size(None, None) == place
     assert launchers.run_id() != "abc"
+
+
+@pytest.mark.parametrize(
+    ("launcher", "copied", "local_rank", "run_id"),
+    [
+        (SRUN, {"RANK": "2", "WORLD_SIZE": "4"}, 1, "slurm-91.7"),
+        (PALS_WITH_PMIX, {"RANK": "6", "WORLD_SIZE": "8"}, 2, "pals-5e1f"),
+    ],
+)
+def test_a_script_that_copies_the_rank_loses_nothing_else(use, launcher, copied, local_rank, run_id):
+    use(launcher | copied, {})
+    assert (launchers.local_rank(), launchers.run_id()) == (local_rank, run_id)
+
+
+OPEN_MPI_4 = OPEN_MPI | {"PMIX_NAMESPACE": "1828454401"}
+OPEN_MPI_ON_ONE_HOST = OPEN_MPI | {"OMPI_COMM_WORLD_LOCAL_SIZE": "12"}
+
+
+@pytest.mark.parametrize(
+    ("variables", "name", "ours", "theirs"),
+    [
+        (TORCHRUN | MASTER, "MASTER_PORT", "29500", "29501"),
+        (TORCHRUN | MASTER, "MASTER_ADDR", "first", "third"),
+        (TORCHRUN | MASTER | {"TORCHELASTIC_RUN_ID": "none"}, "MASTER_PORT", "29500", "29501"),
+        (OPEN_MPI_4, "OMPI_MCA_orte_hnp_uri", "1.0;tcp://10.0.0.1:40411", "1.0;tcp://10.0.0.1:33245"),
+        (OPEN_MPI_4, "OMPI_MCA_orte_precondition_transports", "6cf8-a24a", "0bda-8deb"),
+        (OPEN_MPI_ON_ONE_HOST, "PMIX_SERVER_URI2", "a;tcp4://127.0.0.1:56379", "a;tcp4://127.0.0.1:48203"),
+        (SRUN, "SLURM_CLUSTER_NAME", "north", "south"),
+        (SRUN, "SLURM_SUBMIT_HOST", "login.north", "login.south"),
+        (PALS, "PALS_APID", "5e1f", "77aa"),
+        (POD, "HOSTNAME", "train-a-1", "train-b-1"),
+    ],
+)
+def test_launches_with_one_name_have_different_run_ids(use, variables, name, ours, theirs):
+    run_ids = set()
+    for value in (ours, theirs):
+        use(variables | {"PGCOMM_JOB": "train", name: value})
+        run_ids.add(launchers.run_id())
+    assert len(run_ids - {None}) == 2
+
+
+def test_a_master_on_loopback_is_this_host(use):
+    for spelling in ("localhost", "127.0.0.1", "[::1]", "0.0.0.0", socket.gethostname().upper()):
+        use(TORCHRUN | MASTER | {"MASTER_ADDR": spelling})
+        assert launchers.run_id() == f"abc@{socket.gethostname().lower()}:29500"
+        assert launchers.job_name(None) == "abc"
+
+
+def test_the_pods_of_a_job_share_a_run_id(use, tmp_path, monkeypatch):
+    monkeypatch.setattr(launch_ids, "_POD_NAMESPACE", tmp_path / "namespace")
+    (tmp_path / "namespace").write_text("team")
+    for index in ("0", "11"):
+        use({"JOB_COMPLETION_INDEX": index, "HOSTNAME": f"train-2-{index}"})
+        assert launchers.run_id() == "train-2@team"
+    use(POD | {"HOSTNAME": "node-7"})
+    assert launchers.run_id() is None
+
+
+def test_an_elastic_group_keeps_to_its_launch_unless_the_user_named_the_job(use):
+    use(TORCHRUN | MASTER)
+    assert (launchers.elastic_run_id(None), launchers.elastic_run_id("pool")) == ("abc@first:29500", None)
+    use(TORCHRUN | MASTER | {"PGCOMM_JOB": "pool"})
+    assert launchers.elastic_run_id(None) is None
 
 
 def test_a_program_that_hides_a_slurm_variable_keeps_torchruns_rank(use):
@@ -98,6 +173,10 @@ def test_arguments_win_and_only_the_rest_is_read(use):
         ({"PMI_SIZE": "2"}, "PMI_SIZE is set but PMI_RANK is not"),
         ({"JOB_COMPLETION_INDEX": "0"}, "JOB_COMPLETION_INDEX is set but WORLD_SIZE is not"),
         (BATCH_SCRIPT, "start the program with srun"),
+        (SALLOC_SHELL, "start the program with srun"),
+        (BATCH_SCRIPT | {"SLURM_STEP_ID": "4294967291"}, "start the program with srun"),
+        (BATCH_SCRIPT | {"SLURM_STEP_ID": "-6"}, "start the program with srun"),
+        (PALS_WITH_PMIX, "PALS_RANKID is set but PMI_SIZE is not"),
         ({"RANK": "-1", "WORLD_SIZE": "2"}, "RANK must be a whole number"),
         ({"RANK": "0", "WORLD_SIZE": "two"}, "WORLD_SIZE must be a whole number.*'two'"),
         ({"RANK": "2", "WORLD_SIZE": "2"}, "RANK=2 must be less than WORLD_SIZE=2"),
