@@ -50,9 +50,15 @@ def parse_address(text: str) -> Address:
 
 
 def parse_addresses(text: str) -> list[Address]:
-    """Read a daemon's address and those of its standbys, separated by commas."""
-    parts = [part for part in text.split(",") if part.strip()]
-    return [parse_address(part) for part in parts or [text]]
+    """Read a daemon's address and those of its standbys, separated by commas.
+
+    All get the same token. So if one has TLS, so has each that is written without a scheme.
+    """
+    parts = [part for part in text.split(",") if part.strip()] or [text]
+    addresses = [parse_address(part) for part in parts]
+    if not any(address.tls for address in addresses):
+        return addresses
+    return [each if "://" in part else TlsAddress(*each) for each, part in zip(addresses, parts, strict=True)]
 
 
 def is_loopback(host: str) -> bool:

@@ -16,7 +16,10 @@ from pgproto.text import is_ranges, parse_ranges, printable, ranges
         ("PGCOMMS://head", "pgcomms://head:29600"),
         ("[::1]:7", "pgcomm://[::1]:7"),
         ("[fe80::1%eth0]", "pgcomm://[fe80::1%eth0]:29600"),
-        ("a:1, pgcomms://b:2,\n", "pgcomm://a:1 pgcomms://b:2"),
+        ("a:1, b:2,\n", "pgcomm://a:1 pgcomm://b:2"),
+        ("pgcomms://a:1,b:2, [::1]:3", "pgcomms://a:1 pgcomms://b:2 pgcomms://[::1]:3"),
+        ("a:1, pgcomms://b:2", "pgcomms://a:1 pgcomms://b:2"),
+        ("pgcomm://a:1,pgcomms://b:2", "pgcomm://a:1 pgcomms://b:2"),
     ],
 )
 def test_addresses_as_people_write_them(written, meant):

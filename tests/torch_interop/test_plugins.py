@@ -149,6 +149,7 @@ def test_the_init_method_takes_what_it_lacks_from_the_launcher(run, url):
         ("pgcomms://a:1,b:2/my%20job?rank=1&world_size=2", ("pgcomms://a:1,pgcomms://b:2", "my job", 1, 2)),
         ("pgcomm://[::1]:5?world_size=-1", ("pgcomm://[::1]:5", None, None, None)),
         ("pgcomm:/job", (None, "job", None, None)),
+        ("pgcomms:/job", ("pgcomms://127.0.0.1:29600", "job", None, None)),
     ],
 )
 def test_urls(url, parts):

@@ -10,6 +10,7 @@ import torch.distributed as dist
 
 from pgcomm._api.join import join
 from pgcomm._base.errors import Error
+from pgcomm._base.settings import daemon_target
 from pgcomm.torch._errors import translated
 from pgcomm.torch._store import DEFAULT_TIMEOUT, Adapter
 
@@ -38,6 +39,8 @@ def _parse(url: str) -> tuple[str | None, str | None, int | None, int | None]:
     scheme, _, rest = location.partition(":")
     # torch rewrites `pgcomm:///job` as `pgcomm:/job`.
     hosts, _, job = rest.removeprefix("//").partition("/")
+    if not hosts and scheme == "pgcomms":  # it asks for TLS, whatever PGCOMM_URL says
+        hosts = ",".join(address.host_and_port for address in daemon_target(None, None).addresses)
     daemon = ",".join(f"{scheme}://{host}" for host in hosts.split(",")) if hosts else None
     numbers: dict[str, int | None] = {"rank": None, "world_size": None}
     for name, value in parse_qsl(query):
