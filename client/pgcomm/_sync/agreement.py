@@ -7,13 +7,13 @@ from typing import NoReturn
 
 from pgcomm._api.group import Group
 from pgcomm._base.errors import GroupError, MismatchError
-from pgcomm._sync.script import Script, label, wait
+from pgcomm._sync.procedure import label
 from pgproto.text import name_ranks, printable
 
 SHOWN = 8
 
 
-def raise_mismatch(group: Group, headline: str, field: str, values: Sequence[str]) -> Script[NoReturn]:
+async def raise_mismatch(group: Group, headline: str, field: str, values: Sequence[str]) -> NoReturn:
     """All ranks call it alike, with each rank's value in words. It ends the generation."""
     parties: dict[str, list[int]] = {}
     for rank, value in enumerate(values):
@@ -27,7 +27,7 @@ def raise_mismatch(group: Group, headline: str, field: str, values: Sequence[str
     ours = values[group.rank]
     digest = hashlib.blake2b(ours.encode(), digest_size=4).hexdigest()
     with contextlib.suppress(GroupError):
-        yield from wait(group.barrier(label=label(f"[{digest}] {headline}: {ours}")))
+        await group.barrier(label=label(f"[{digest}] {headline}: {ours}"))
 
     joined = group.ranks
     raise MismatchError(

@@ -15,15 +15,7 @@ from pgcomm._sync import layout, memory
 from pgcomm._sync.agreement import raise_mismatch
 from pgcomm._sync.layout import Order
 from pgcomm._sync.memory import View
-from pgcomm._sync.script import (
-    Collective,
-    Script,
-    all_or_none,
-    checking_arguments,
-    label,
-    settle,
-    wait,
-)
+from pgcomm._sync.procedure import Collective, all_or_none, checking_arguments, label, settle
 
 Parameters = Mapping[str, Any] | Iterable[tuple[str, Any]]
 
@@ -92,9 +84,9 @@ class _Bucket:
             self._operand = None
         return work
 
-    def hand_out(self, gradients: dict[str, Array]) -> Script[None]:
+    async def hand_out(self, gradients: dict[str, Array]) -> None:
         packed = self.parameters if self._slots else []
-        return memory.copy_in_turns(
+        await memory.copy_in_turns(
             (View.of(gradients[each.name], each.order), self._slots[each.name]) for each in packed
         )
 
@@ -148,32 +140,33 @@ class GradientSync:
         """
         return Collective(self._finish())
 
-    def _finish(self) -> Script[dict[str, Any]]:
+    async def _finish(self) -> dict[str, Any]:
         with self._lock:
             if self._finishing:
                 raise ValueError("finish() was called twice in one step")
             self._finishing = True
         try:
-            return (yield from all_or_none(self._group, "a gradient sync", self._collect()))
+            with all_or_none(self._group, "a gradient sync"):
+                return await self._collect()
         except GeneratorExit:
             raise
         except BaseException:
-            yield from settle(self._launched)
+            await settle(self._launched)
             raise
         finally:
             self._gradients, self._launched, self._finishing = {}, [], False
 
-    def _collect(self) -> Script[dict[str, Any]]:
+    async def _collect(self) -> dict[str, Any]:
         gradients = self._gradients
         if forgotten := [name for name in self._parameters if name not in gradients]:
             names = ", ".join(map(repr, forgotten[:8])) + (" and more" if forgotten[8:] else "")
             self._group.abort(f"finish() was called without a gradient for {names}")
             raise ValueError(f"finish() was called without a gradient for {names}: pass None if it is unused")
         for bucket, work in zip(self._buckets, self._launched, strict=True):
-            yield work
-            yield from bucket.hand_out(gradients)
+            await work
+            await bucket.hand_out(gradients)
         if not self._learned_order:
-            order = yield from wait(self._group.broadcast_object(list(gradients), label="order of gradients"))
+            order = await self._group.broadcast_object(list(gradients), label="order of gradients")
             self._arrange([self._parameters[name] for name in order])
             self._learned_order = True
         return {name: gradients[name].original for name in self._parameters}
@@ -222,17 +215,13 @@ def gradient_sync(
     one operation averages, by default 1 MiB on the host and 25 MiB on a GPU; a gradient of half that size
     goes alone, without a copy. Cancelling ends the generation.
     """
-    return Collective(start(group, params, bucket_bytes))
-
-
-def start(group: Group, params: Parameters, bucket_bytes: int | None) -> Script[GradientSync]:
     if not isinstance(group, Group):
         raise TypeError(f"pgcomm.gradient_sync needs a group from pgcomm.join, not {type(group)}")
     with checking_arguments(group):
         parameters = _inspect(params)
         if bucket_bytes is not None and integer(bucket_bytes, "bucket_bytes") < 1:
             raise ValueError(f"bucket_bytes must be at least 1, not {bucket_bytes}")
-    return all_or_none(group, "gradient_sync", _set_up(group, parameters, bucket_bytes))
+    return Collective(_set_up(group, parameters, bucket_bytes))
 
 
 def _inspect(params: Parameters) -> list[_Parameter]:
@@ -248,28 +237,32 @@ def _inspect(params: Parameters) -> list[_Parameter]:
     return parameters
 
 
-def _set_up(group: Group, parameters: list[_Parameter], bucket_bytes: int | None) -> Script[GradientSync]:
-    ours = [{"bucket_bytes": str(bucket_bytes)}, *(parameter.facts() for parameter in parameters)]
-    offer = (os.urandom(4).hex(), ours)
-    token, theirs = yield from wait(group.broadcast_object(offer, label="gradient_sync"))
+async def _set_up(group: Group, parameters: list[_Parameter], bucket_bytes: int | None) -> GradientSync:
+    with all_or_none(group, "gradient_sync"):
+        token = await _agree(group, [{"bucket_bytes": str(bucket_bytes)}, *map(_Parameter.facts, parameters)])
+        # In an order of their own, host buckets may fall between the caller's collectives in any way.
+        lane = await group.subgroup(range(group.size), name="gradient sync")
+        return GradientSync(lane, parameters, bucket_bytes, token)
+
+
+async def _agree(group: Group, ours: list[dict[str, str]]) -> str:
+    """Check that all ranks have the same facts, and return a random token that they share."""
+    token, theirs = await group.broadcast_object((os.urandom(4).hex(), ours), label="gradient_sync")
     differing = (at for at, (a, b) in enumerate(itertools.zip_longest(ours, theirs)) if a != b)
-    firsts = yield from wait(group.all_gather_object(next(differing, None), label="gradient_sync"))
+    firsts = await group.all_gather_object(next(differing, None), label="gradient_sync")
     if (position := min((at for at in firsts if at is not None), default=None)) is not None:
         mine = ours[position] if position < len(ours) else {"name": "nothing: there are no more parameters"}
-        everyone = yield from wait(group.all_gather_object(mine, label="gradient_sync"))
-        yield from _raise_difference(group, position, everyone)
-    # In an order of their own, host buckets may fall between the caller's collectives in any way.
-    lane = yield from wait(group.subgroup(range(group.size), name="gradient sync"))
-    return GradientSync(lane, parameters, bucket_bytes, token)
+        await _raise_difference(group, position, await group.all_gather_object(mine, label="gradient_sync"))
+    return str(token)
 
 
-def _raise_difference(group: Group, position: int, everyone: list[dict[str, str]]) -> Script[None]:
+async def _raise_difference(group: Group, position: int, everyone: list[dict[str, str]]) -> None:
     first = everyone[0]
     field = next(field for field in first if any(facts[field] != first[field] for facts in everyone))
     if field == "bucket_bytes":
         subject = field
     else:
         subject = f"the {field} of parameter {f'#{position - 1}' if field == 'name' else first['name']}"
-    yield from raise_mismatch(
+    await raise_mismatch(
         group, f"ranks disagree on {subject} in gradient_sync", field, [facts[field] for facts in everyone]
     )

@@ -14,7 +14,7 @@ from pgcomm._base.arrays import Array, Shape
 from pgcomm._base.settings import text
 from pgcomm._sync import layout
 from pgcomm._sync.layout import Index, Order
-from pgcomm._sync.script import Script, pause
+from pgcomm._sync.procedure import pause
 
 _BYTE = np.dtype(np.uint8)
 COPY_AT_ONCE = 256 * 1024  # on the host, between turns of the caller's loop
@@ -56,9 +56,9 @@ class View(NamedTuple):
     def slot(self, offset: int, like: "View") -> "View":
         """These bytes, from `offset`, with the shape and dtype of `like`."""
         run = self.data[offset : offset + like.data.nbytes]
-        return View(run.view(like._travelling_dtype()).reshape(like.data.shape), self.owner)
+        return View(run.view(like.travelling_dtype()).reshape(like.data.shape), self.owner)
 
-    def _travelling_dtype(self) -> Any:
+    def travelling_dtype(self) -> Any:
         dtype = self.data.dtype
         return dtype if dtype.isnative or self.owner.in_native_order else dtype.newbyteorder("=")
 
@@ -79,7 +79,7 @@ def copy(target: View, source: View) -> None:
             _gpu().follow(source.owner, target.owner)
 
 
-def copy_in_turns(copies: Iterable[tuple[View, View]]) -> Script[None]:
+async def copy_in_turns(copies: Iterable[tuple[View, View]]) -> None:
     """Copy each `(target, source)`, without keeping the caller's loop from its other work."""
     due = 0
     for target, source in copies:
@@ -90,7 +90,7 @@ def copy_in_turns(copies: Iterable[tuple[View, View]]) -> Script[None]:
             due += max(nbytes, COPY_AT_ONCE // 64)  # even the smallest copy takes some time
             if due >= COPY_AT_ONCE // 2:
                 due = 0
-                yield from pause()
+                await pause()
 
 
 def clear(target: View) -> None:

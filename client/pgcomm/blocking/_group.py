@@ -1,70 +1,67 @@
 import weakref
 from collections.abc import Iterable, Sequence
 
-from pgcomm._api import channel as _channel
-from pgcomm._api import group
-from pgcomm._api import join as _join
+from pgcomm._api.channel import Channel as AsyncChannel
+from pgcomm._api.group import Group as AsyncGroup
+from pgcomm._api.join import join as async_join
 from pgcomm._api.mesh import Mesh, mesh_over
 from pgcomm.blocking._store import Store
-from pgcomm.blocking._wrap import Closing, opens, operation, waits
+from pgcomm.blocking._wrap import Closing, Wrapper, opens, operation, waits
 
 
-class Channel:
+class Channel(Wrapper[AsyncChannel]):
     """`pgcomm.Channel`, with each operation waiting for its result. Ctrl-C cancels it.
 
     With `wait=False` an operation returns its `Work` instead, which has `wait()`.
     """
 
-    def __init__(self, inner: _channel.Channel) -> None:
-        self._inner = inner
-
     @property
     def rank(self) -> int:
         """This process's rank in the group."""
-        return self._inner.rank
+        return self.__wrapped__.rank
 
     @property
     def size(self) -> int:
         """The number of ranks."""
-        return self._inner.size
+        return self.__wrapped__.size
 
-    all_reduce = operation(_channel.Channel.all_reduce)
-    reduce = operation(_channel.Channel.reduce)
-    broadcast = operation(_channel.Channel.broadcast)
-    broadcast_many = operation(_channel.Channel.broadcast_many)
-    all_gather = operation(_channel.Channel.all_gather)
-    gather = operation(_channel.Channel.gather)
-    scatter = operation(_channel.Channel.scatter)
-    reduce_scatter = operation(_channel.Channel.reduce_scatter)
-    all_to_all = operation(_channel.Channel.all_to_all)
-    all_gather_v = operation(_channel.Channel.all_gather_v)
-    all_to_all_v = operation(_channel.Channel.all_to_all_v)
-    all_gather_object = operation(_channel.Channel.all_gather_object)
-    broadcast_object = operation(_channel.Channel.broadcast_object)
-    barrier = operation(_channel.Channel.barrier)
-    send = operation(_channel.Channel.send)
-    recv = operation(_channel.Channel.recv)
-    exchange = operation(_channel.Channel.exchange)
+    all_reduce = operation(AsyncChannel.all_reduce)
+    reduce = operation(AsyncChannel.reduce)
+    broadcast = operation(AsyncChannel.broadcast)
+    broadcast_many = operation(AsyncChannel.broadcast_many)
+    all_gather = operation(AsyncChannel.all_gather)
+    gather = operation(AsyncChannel.gather)
+    scatter = operation(AsyncChannel.scatter)
+    reduce_scatter = operation(AsyncChannel.reduce_scatter)
+    all_to_all = operation(AsyncChannel.all_to_all)
+    all_gather_v = operation(AsyncChannel.all_gather_v)
+    all_to_all_v = operation(AsyncChannel.all_to_all_v)
+    all_gather_object = operation(AsyncChannel.all_gather_object)
+    broadcast_object = operation(AsyncChannel.broadcast_object)
+    barrier = operation(AsyncChannel.barrier)
+    send = operation(AsyncChannel.send)
+    recv = operation(AsyncChannel.recv)
+    exchange = operation(AsyncChannel.exchange)
 
 
-class Group(Channel, Closing[group.Group]):
+class Group(Channel, Closing[AsyncGroup]):
     """`pgcomm.Group`, with each method waiting for its result. `with` closes the latest generation."""
 
-    _inner: group.Group
+    __wrapped__: AsyncGroup
 
-    def __init__(self, inner: group.Group) -> None:
+    def __init__(self, inner: AsyncGroup) -> None:
         super().__init__(inner)
         self._store = Store(inner.store)
         self._channels: dict[str, Channel] = {}
         self._subgroups: weakref.WeakValueDictionary[int, Group] = weakref.WeakValueDictionary()
 
     def __repr__(self) -> str:
-        return repr(self._inner)
+        return repr(self.__wrapped__)
 
     @property
     def generation(self) -> int:
         """Counts up from 0 with each regroup."""
-        return self._inner.generation
+        return self.__wrapped__.generation
 
     @property
     def store(self) -> Store:
@@ -74,41 +71,41 @@ class Group(Channel, Closing[group.Group]):
     @property
     def ranks(self) -> Sequence[int]:
         """Each member's rank in the joined group, which is how errors name it."""
-        return self._inner.ranks
+        return self.__wrapped__.ranks
 
     @property
     def newcomers(self) -> list[int]:
         """The ranks whose processes were not in the previous generation."""
-        return self._inner.newcomers
+        return self.__wrapped__.newcomers
 
     @property
     def commits(self) -> int:
         """The number of commits so far, across generations."""
-        return self._inner.commits
+        return self.__wrapped__.commits
 
     @property
     def waiting(self) -> int:
         """How many newcomers a regroup would have admitted at the last commit."""
-        return self._inner.waiting
+        return self.__wrapped__.waiting
 
-    members = waits(group.Group.members)
-    close = waits(group.Group.close)
-    commit = operation(group.Group.commit)
+    members = waits(AsyncGroup.members)
+    close = waits(AsyncGroup.close)
+    commit = operation(AsyncGroup.commit)
 
     def channel(self, name: str) -> Channel:
         """The same operations, on host arrays, in an order of their own. One name gives one channel."""
-        return self._channels.setdefault(name, Channel(self._inner.channel(name)))
+        return self._channels.setdefault(name, Channel(self.__wrapped__.channel(name)))
 
     def subgroup(self, ranks: Iterable[int], name: str = "") -> "Group":
         """The group of `ranks`, in that order. Only they call it, and asking again gives the same group."""
-        return self._wrapped(self._inner.subgroup(ranks, name).wait())
+        return self._wrap(self.__wrapped__.subgroup(ranks, name).wait())
 
     def split(
         self, color: int | str | None, key: int = 0, *, label: str | None = None, timeout: float | None = None
     ) -> "Group | None":
         """The subgroup of the ranks that pass the same `color`; see `pgcomm.Group.split`."""
-        subgroup = self._inner.split(color, key, label=label, timeout=timeout).wait()
-        return None if subgroup is None else self._wrapped(subgroup)
+        subgroup = self.__wrapped__.split(color, key, label=label, timeout=timeout).wait()
+        return None if subgroup is None else self._wrap(subgroup)
 
     def mesh(self, /, **sizes: int) -> Mesh["Group"]:
         """Arrange the ranks along named dimensions, the last fastest. One size may be -1. Nothing is sent."""
@@ -116,14 +113,22 @@ class Group(Channel, Closing[group.Group]):
 
     def abort(self, reason: str) -> None:
         """End the generation on all ranks; see `pgcomm.Group.abort`."""
-        self._inner.abort(reason)
+        self.__wrapped__.abort(reason)
 
     def regroup(self, *, timeout: float | None = None) -> "Group":
         """The next generation; see `pgcomm.Group.regroup`."""
-        return Group(self._inner.regroup(timeout=timeout).wait())
+        return Group(self.__wrapped__.regroup(timeout=timeout).wait())
 
-    def _wrapped(self, subgroup: group.Group) -> "Group":
+    def _wrap(self, subgroup: AsyncGroup) -> "Group":
         return self._subgroups.setdefault(id(subgroup), Group(subgroup))
 
 
-join = opens(_join.join, Group)
+def unwrap(group: Group, function: str) -> AsyncGroup:
+    if not isinstance(group, Group):
+        raise TypeError(
+            f"pgcomm.blocking.{function} needs a group from pgcomm.blocking.join, not {type(group)}"
+        )
+    return group.__wrapped__
+
+
+join = opens(async_join, Group)

@@ -1,14 +1,11 @@
 from collections.abc import Iterator
 
 from pgcomm._control import store
-from pgcomm.blocking._wrap import Closing, opens, waits
+from pgcomm.blocking._wrap import Closing, iterate, opens, waits
 
 
 class Store(Closing[store.Store]):
     """`pgcomm.Store`, with each method waiting for its result. Ctrl-C cancels it."""
-
-    def __init__(self, inner: store.Store) -> None:
-        self._inner = inner
 
     set = waits(store.Store.set)
     multi_set = waits(store.Store.multi_set)
@@ -28,13 +25,7 @@ class Store(Closing[store.Store]):
 
     def watch(self, prefix: str = "") -> Iterator[store.Change]:
         """Iterate over the keys under `prefix` that are present now, and then over every change, in order."""
-        return _changes(self._inner.watch(prefix))
-
-
-def _changes(watch: store.Watch) -> Iterator[store.Change]:
-    while watch._changes or watch._fetch().wait():
-        if watch._changes:
-            yield watch._changes.popleft()
+        return iterate(self.__wrapped__.watch(prefix))
 
 
 connect = opens(store.connect, Store)

@@ -1,13 +1,15 @@
 """Makes a blocking method from an asynchronous one, with its parameters and its documentation."""
 
+import contextlib
 import functools
 import inspect
-from collections.abc import Callable
+import sys
+from collections.abc import AsyncIterator, Callable, Iterator
 from types import TracebackType
 from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar
 
 from pgcomm._runtime.background import Resource
-from pgcomm._runtime.work import Work
+from pgcomm._runtime.work import Work, block
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -15,11 +17,11 @@ R = TypeVar("R", bound=Resource)
 
 
 def waits(method: Callable[Concatenate[Any, P], Work[T]]) -> Callable[Concatenate[Any, P], T]:
-    """For a class that keeps the asynchronous object in `_inner`."""
+    """For a `Wrapper`."""
 
     @functools.wraps(method)
     def blocking(self: Any, /, *arguments: P.args, **keywords: P.kwargs) -> T:
-        return method(self._inner, *arguments, **keywords).wait()
+        return method(self.__wrapped__, *arguments, **keywords).wait()
 
     return blocking
 
@@ -29,7 +31,7 @@ def operation(method: Callable[..., Work[Any]]) -> Callable[..., Any]:
 
     @functools.wraps(method)
     def blocking(self: Any, /, *arguments: Any, wait: bool = True, **keywords: Any) -> Any:
-        work = method(self._inner, *arguments, **keywords)
+        work = method(self.__wrapped__, *arguments, **keywords)
         return work.wait() if wait else work
 
     signature = inspect.signature(method)
@@ -47,10 +49,30 @@ def opens(function: Callable[P, Work[R]], wrap: Callable[[R], T]) -> Callable[P,
     return blocking
 
 
-class Closing(Generic[R]):
-    """`with` for what `async with` would close."""
+def iterate(source: AsyncIterator[T]) -> Iterator[T]:
+    """For an asynchronous iterator that awaits only `Work`."""
+    # A loop that runs on this thread would adopt an asynchronous generator, and close it when it ends itself.
+    hooks = sys.get_asyncgen_hooks()
+    sys.set_asyncgen_hooks(None, None)
+    try:
+        step: Any = anext(source)
+    finally:
+        sys.set_asyncgen_hooks(*hooks)
+    with contextlib.suppress(StopAsyncIteration):
+        while True:
+            yield block(step)
+            step = anext(source)
 
-    _inner: R
+
+class Wrapper(Generic[T]):
+    """The blocking form of an asynchronous object."""
+
+    def __init__(self, inner: T) -> None:
+        self.__wrapped__ = inner
+
+
+class Closing(Wrapper[R]):
+    """`with` for what `async with` would close."""
 
     def __enter__(self) -> Self:
         return self
@@ -58,4 +80,4 @@ class Closing(Generic[R]):
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
-        self._inner.__aexit__(None, error, None).wait()
+        self.__wrapped__.__aexit__(None, error, None).wait()

@@ -229,6 +229,17 @@ def misuse(g):
     assert sync.finish()["w"].tolist() == [0.5, 0.5]
 
 
+async def call_without_awaiting(g):
+    with pytest.raises(TypeError, match="must map names to arrays"):
+        pgcomm.gradient_sync(g, None)
+    with pytest.raises(ValueError, match="must pass the state"):
+        pgcomm.broadcast_state(g, None)
+
+
+def test_bad_arguments_are_refused_at_the_call(ranks):
+    ranks(1).run(call_without_awaiting)
+
+
 def test_bad_arguments_are_named_and_harmless(ranks):
     ranks(2).run(misuse)
 

@@ -263,6 +263,24 @@ async def test_a_subscriber_outlives_a_daemon_that_forgets_it(job, subscriber):
         assert receiver.hear() == 1
 
 
+def outlive_a_loop(url, job):
+    async def first(arrays):
+        return next(arrays)
+
+    with pgcomm.blocking.subscribe(url, job=job) as updates:
+        say()
+        arrays = iter(next(updates))
+        return version_of(dict([asyncio.run(first(arrays)), *arrays]))
+
+
+async def test_blocking_iteration_outlives_the_loop_in_which_it_began(url, job, spawn, publisher):
+    receiver = spawn()
+    receiver.start(outlive_a_loop, url, job)
+    receiver.hear()
+    assert not (await publisher.push(dict(layers(3)))).failed
+    assert receiver.result() == 3
+
+
 def count_memory(url, job):
     with pgcomm.blocking.subscribe(url, job=job) as updates:
         say()

@@ -122,8 +122,8 @@ class Audience:
     async def _form(self, delivery: Delivery) -> Group | None:
         assert self._group_name is not None
         suspected = any(key in delivery.suspects for key in delivery.members)
-        patience = min(delivery.timeout, ROLL_CALL) if suspected else delivery.timeout
-        joining = self.board.join(self._group_name, 0, len(self._roster) + 1, patience)
+        timeout = min(delivery.timeout, ROLL_CALL) if suspected else delivery.timeout
+        joining = self.board.join(self._group_name, 0, len(self._roster) + 1, timeout)
         try:
             group = await unless(self._notice_leavers(delivery), joining)
         except GroupTimeout as error:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from pgcomm._base.arrays import Array
 from pgcomm._sync import layout, memory
 from pgcomm._sync.memory import View
-from pgcomm._sync.script import Script, pause, wait
+from pgcomm._sync.procedure import pause
 from pgcomm._sync.weights.manifest import LIMITS, Entry, Manifest, entry_for, manifest_of, ties
 
 _END = object()
@@ -48,12 +48,12 @@ class Batches:
         self._source: Any = state if self.whole else aiter(state) if self._asynchronous else iter(state)  # type: ignore[arg-type]
         self._names: set[str] = set()
 
-    def take(self) -> Script[Batch]:
+    async def take(self) -> Batch:
         if self.whole:
             return whole_batch(memory.inspect_all(self._source, "state"))
         entries: list[Entry] = []
         views, packed = {}, 0
-        while (named := (yield from self._pull())) is not None:
+        while (named := await self._pull()) is not None:
             name, array = named
             entry = entry_for(name, array.data.shape, array.data.strides, array.element, array.device)
             view = View.of(array, entry.order)
@@ -62,14 +62,12 @@ class Batches:
             if layout.goes_alone(packed, LIMITS[entry.device].copy):
                 views[name] = view
                 return Batch(Manifest(entries), views, False)
-            views[name] = yield from _copy_of(view)
+            views[name] = await _copy_of(view)
         return Batch(Manifest(entries), views, True)
 
-    def _pull(self) -> Script[tuple[str, Array] | None]:
-        yield from pause()
-        item = (
-            (yield from wait(anext(self._source, _END))) if self._asynchronous else next(self._source, _END)
-        )
+    async def _pull(self) -> tuple[str, Array] | None:
+        await pause()
+        item = await anext(self._source, _END) if self._asynchronous else next(self._source, _END)
         if item is _END:
             return None
         name, value = memory.pair(item, "state")
@@ -80,7 +78,7 @@ class Batches:
         return name, array
 
 
-def _copy_of(view: View) -> Script[View]:
+async def _copy_of(view: View) -> View:
     copy = View.of(view.owner.new(view.data.shape))
-    yield from memory.copy_in_turns([(copy, view)])
+    await memory.copy_in_turns([(copy, view)])
     return copy

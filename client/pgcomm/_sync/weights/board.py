@@ -19,7 +19,7 @@ from pgcomm._base.errors import Error, JoinError, restate
 from pgcomm._base.settings import seconds, text
 from pgcomm._control.store import Store, connect
 from pgcomm._runtime.background import Opening
-from pgcomm._sync.script import describe
+from pgcomm._sync.procedure import describe
 
 T = TypeVar("T")
 

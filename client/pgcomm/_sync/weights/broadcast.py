@@ -8,7 +8,7 @@ from pgcomm._api.group import Group
 from pgcomm._base.arrays import Array
 from pgcomm._sync import memory
 from pgcomm._sync.agreement import raise_mismatch
-from pgcomm._sync.script import Collective, Script, all_or_none, checking_arguments, wait
+from pgcomm._sync.procedure import Collective, all_or_none, checking_arguments
 from pgcomm._sync.weights.batches import whole_batch
 from pgcomm._sync.weights.destination import Destination, Misfit
 from pgcomm._sync.weights.flow import Flow, Inflow, Meter, Outflow, Progress
@@ -34,12 +34,6 @@ def broadcast_state(
     It is a series of collectives: start no other on `group` until it has ended.
     Cancelling ends the generation.
     """
-    return Collective(start(group, state, root, like, progress))
-
-
-def start(
-    group: Group, state: State | None, root: int, like: Any, progress: Progress | None
-) -> Script[dict[str, Any]]:
     if not isinstance(group, Group):
         raise TypeError(f"pgcomm.broadcast_state needs a group from pgcomm.join, not {type(group)}")
     with checking_arguments(group):
@@ -50,8 +44,8 @@ def start(
         model = None if like is None else memory.inspect("like", like)
         transfer = _Transfer(group, root, Meter(progress))
     if arrays is not None and root == group.rank:
-        return transfer.guarded(transfer.send(arrays))
-    return transfer.guarded(transfer.receive(Destination(arrays, model)))
+        return Collective(transfer.run(arrays))
+    return Collective(transfer.run(Destination(arrays, model)))
 
 
 class _Transfer:
@@ -61,42 +55,43 @@ class _Transfer:
         self._meter = meter
         self._flow: Flow | None = None
 
-    def guarded(self, script: Script[dict[str, Any]]) -> Script[dict[str, Any]]:
+    async def run(self, end: dict[str, Array] | Destination) -> dict[str, Any]:
         try:
-            return (yield from all_or_none(self._group, "broadcast_state", script))
+            with all_or_none(self._group, "broadcast_state"):
+                return await (self._receive(end) if isinstance(end, Destination) else self._send(end))
         except GeneratorExit:
             raise
         except BaseException:
             if self._flow is not None:
-                yield from self._flow.release()
+                await self._flow.release()
             raise
 
-    def send(self, arrays: dict[str, Array]) -> Script[dict[str, Any]]:
+    async def _send(self, arrays: dict[str, Array]) -> dict[str, Any]:
         manifest, views, _ = whole_batch(arrays)
-        yield self._group.broadcast_object(manifest.encoded, self._root, label="broadcast_state")
-        yield from self._agree(manifest, None)
+        await self._group.broadcast_object(manifest.encoded, self._root, label="broadcast_state")
+        await self._agree(manifest, None)
         flow = self._flow = Outflow(manifest, views, self._meter)
-        yield from flow.attach(self._group, self._root)
-        yield from flow.complete()
+        await flow.attach(self._group, self._root)
+        await flow.complete()
         return {name: array.original for name, array in arrays.items()}
 
-    def receive(self, destination: Destination) -> Script[dict[str, Any]]:
-        encoded = yield from wait(self._group.broadcast_object(None, self._root, label="broadcast_state"))
+    async def _receive(self, destination: Destination) -> dict[str, Any]:
+        encoded = await self._group.broadcast_object(None, self._root, label="broadcast_state")
         manifest = decode(encoded)
-        yield from self._agree(manifest, destination.admit(manifest, last=True))
+        await self._agree(manifest, destination.admit(manifest, last=True))
         flow = self._flow = Inflow(manifest, destination, self._meter)
-        yield from flow.attach(self._group, self._root)
+        await flow.attach(self._group, self._root)
         state: dict[str, Any] = {}
-        while arrived := (yield from flow.take()):
+        while arrived := await flow.take():
             state.update(arrived)
-        yield from flow.complete()
+        await flow.complete()
         return state
 
-    def _agree(self, manifest: Manifest, misfit: Misfit | None) -> Script[None]:
+    async def _agree(self, manifest: Manifest, misfit: Misfit | None) -> None:
         self._meter.total = manifest.nbytes
-        answers = yield from wait(self._group.all_gather_object(misfit, label="broadcast_state"))
+        answers = await self._group.all_gather_object(misfit, label="broadcast_state")
         misfits = [answer and Misfit(*answer) for answer in answers]
         if first := next(filter(None, misfits), None):
             values = [each.here if each and each[:2] == first[:2] else first.sent for each in misfits]
             headline = f"ranks disagree on the {first.field} of {first.name!r} in broadcast_state"
-            yield from raise_mismatch(self._group, headline, first.field, values)
+            await raise_mismatch(self._group, headline, first.field, values)

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 from pgcomm._base.arrays import Array, any_overlap
 from pgcomm._sync import memory
 from pgcomm._sync.memory import View
-from pgcomm._sync.script import Script
 from pgcomm._sync.weights.manifest import Entry, Manifest, manifest_of, ties
 
 
@@ -63,12 +62,12 @@ class Destination:
             self._arrays[entry.name] = memory.new(self._like, entry.dtype, entry.shape, entry.order)
         return self._arrays[entry.name]
 
-    def hand_over(self, entry: Entry) -> Script[Any]:
+    async def hand_over(self, entry: Entry) -> Any:
         """The caller's form of an array that has arrived. A new one is forgotten as soon as it can be."""
         if self.in_place:
             array = self._arrays[entry.name]
             if entry.tied_to is not None and not ties({"": self._arrays[entry.tied_to], "twin": array}):
-                yield from memory.copy_in_turns([(View.of(array), View.of(self._arrays[entry.tied_to]))])
+                await memory.copy_in_turns([(View.of(array), View.of(self._arrays[entry.tied_to]))])
             return array.original
         if entry.tied_to is None:
             name, array = entry.name, self.array_for(entry)

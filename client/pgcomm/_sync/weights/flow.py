@@ -11,7 +11,7 @@ from pgcomm._base.arrays import Array
 from pgcomm._runtime.work import Work
 from pgcomm._sync import memory
 from pgcomm._sync.memory import View
-from pgcomm._sync.script import Script, label, pause, settle
+from pgcomm._sync.procedure import label, pause, settle
 from pgcomm._sync.weights.destination import Destination
 from pgcomm._sync.weights.manifest import LIMITS, Manifest, Parcel, Part
 
@@ -60,53 +60,51 @@ class Flow:
         self._under_way: deque[_UnderWay] = deque()
         self._receipt: Work[Any] | None = None
 
-    def attach(
+    async def attach(
         self,
         group: Group,
         root: int,
         resumed: bool = False,
-        patience: Callable[[], float | None] = lambda: None,
-    ) -> Script[None]:
-        self._group, self._root, self._patience = group, root, patience
+        time_left: Callable[[], float | None] = lambda: None,
+    ) -> None:
+        self._group, self._root, self._time_left = group, root, time_left
         self._next, self._receipt = 0, None
         if resumed:
-            self._next = min((yield group.all_gather_object(self.done, label="resume", timeout=patience())))
+            self._next = min(await group.all_gather_object(self.done, label="resume", timeout=time_left()))
 
-    def advance(self, until: int) -> Script[None]:
+    async def advance(self, until: int) -> None:
         """Go on until `until` parcels have gone through. What is under way then goes on by itself."""
-        yield from self._start_more()
+        await self._start_more()
         while self.done < until:
-            yield from self._finish_oldest()
+            await self._finish_oldest()
 
-    def complete(self) -> Script[None]:
-        yield from self._start_more()
+    async def complete(self) -> None:
+        await self._start_more()
         while self._under_way:
-            yield from self._finish_oldest()
+            await self._finish_oldest()
         assert self._receipt is not None
-        yield self._receipt
+        await self._receipt
 
-    def release(self) -> Script[None]:
+    async def release(self) -> None:
         """After the generation has ended: wait until nothing uses the arrays."""
         works = [each.work for each in self._under_way] + ([self._receipt] if self._receipt else [])
         self._under_way.clear()
-        yield from settle(works)
+        await settle(works)
 
-    def _start_more(self) -> Script[None]:
+    async def _start_more(self) -> None:
         while self._next < len(self.parcels) and self._has_room():
             number, parcel = self._next, self.parcels[self._next]
-            buffers, staged = yield from self._buffers(number)
-            title, patience = label(parcel.parts[0].entry.name), self._patience()
+            buffers, staged = await self._buffers(number)
+            title, timeout = label(parcel.parts[0].entry.name), self._time_left()
             if parcel.device == "cpu":
                 arrays = [buffer.data for buffer in buffers]
-                work: Work[Any] = self._group.broadcast_many(
-                    arrays, self._root, label=title, timeout=patience
-                )
+                work: Work[Any] = self._group.broadcast_many(arrays, self._root, label=title, timeout=timeout)
             else:
                 data, stream = buffers[0].data, buffers[0].stream
-                work = self._group.broadcast(data, self._root, label=title, timeout=patience, stream=stream)
+                work = self._group.broadcast(data, self._root, label=title, timeout=timeout, stream=stream)
             self._under_way.append(_UnderWay(number, work, staged))
             self._next += 1
-            yield from pause()
+            await pause()
         # Host operations end in their order, but one on a GPU lets later ones pass.
         if (
             self._next == len(self.parcels)
@@ -114,7 +112,7 @@ class Flow:
             and all(self.parcels[each.number].device == "cpu" for each in self._under_way)
         ):
             # Unlike a barrier, this does not go through the daemon.
-            self._receipt = self._group.all_reduce(np.zeros(1), label="receipt", timeout=self._patience())
+            self._receipt = self._group.all_reduce(np.zeros(1), label="receipt", timeout=self._time_left())
 
     def _has_room(self) -> bool:
         if len(self._under_way) < 2:
@@ -123,17 +121,17 @@ class Flow:
         nbytes = sum(self.parcels[each.number].nbytes for each in self._under_way)
         return len(self._under_way) < MOST_UNDER_WAY and nbytes < LIMITS[coming.device].window
 
-    def _finish_oldest(self) -> Script[None]:
+    async def _finish_oldest(self) -> None:
         number, work, staged = self._under_way[0]
-        yield work
+        await work
         self._under_way.popleft()
         if number == self.done:
-            yield from memory.copy_in_turns(staged)
+            await memory.copy_in_turns(staged)
             self.done += 1
             self._meter.add(sum([part.nbytes for part in self.parcels[number].parts]))
-        yield from self._start_more()
+        await self._start_more()
 
-    def _buffers(self, number: int) -> Script[_Buffers]:
+    async def _buffers(self, number: int) -> _Buffers:
         """What is staged is copied out once the broadcast has ended."""
         raise NotImplementedError
 
@@ -143,13 +141,13 @@ class Outflow(Flow):
         super().__init__(manifest, meter)
         self._views = views
 
-    def _buffers(self, number: int) -> Script[_Buffers]:
+    async def _buffers(self, number: int) -> _Buffers:
         parcel = self.parcels[number]
         sources = [self._views[part.entry.name].part(part.where) for part in parcel.parts]
         buffers, staged = _lay_out(parcel, sources)
         if parcel.device != "cpu" and sources[1:]:
             memory.clear(buffers[0])  # the gaps must not carry this process's old memory
-        yield from memory.copy_in_turns((slot, source) for source, slot in staged)
+        await memory.copy_in_turns((slot, source) for source, slot in staged)
         return _Buffers(buffers, [])
 
 
@@ -164,18 +162,17 @@ class Inflow(Flow):
     def exhausted(self) -> bool:
         return not self._waiting
 
-    def take(self) -> Script[list[tuple[str, Any]]]:
+    async def take(self) -> list[tuple[str, Any]]:
         """The next arrays, once at least one is whole. After the last, an empty list."""
         waiting, arrived = self._waiting, []
         if waiting and self.done < (needed := self._needs.get(waiting[0].name, 0)):
-            yield from self.advance(needed)
+            await self.advance(needed)
         while waiting and self._needs.get(waiting[0].name, 0) <= self.done:
             entry = waiting.popleft()
-            arrived.append((entry.name, (yield from self._destination.hand_over(entry))))
+            arrived.append((entry.name, await self._destination.hand_over(entry)))
         return arrived
 
-    def _buffers(self, number: int) -> Script[_Buffers]:
-        yield from ()
+    async def _buffers(self, number: int) -> _Buffers:
         parcel, destination = self.parcels[number], self._destination
         if number >= self.done:
             targets = [_view(destination.array_for(part.entry), part) for part in parcel.parts]

@@ -78,12 +78,12 @@ class Presence:
             await self._leave_group()
             if 0 in cause.ranks and read_offer(await self._store.peek(self.board.offer_key)).group == spent:
                 raise cause
-        patience = self.board.timeout + invitation.timeout
+        timeout = self.board.timeout + invitation.timeout
         try:
-            async with asyncio.timeout(None if math.isinf(patience) else patience):
+            async with asyncio.timeout(None if math.isinf(timeout) else timeout):
                 return await self._enter(invitation.push, spent, cause)
         except TimeoutError:
-            raise GroupTimeout(f"the publisher did not go on within {duration(patience)}", [0]) from None
+            raise GroupTimeout(f"the publisher did not go on within {duration(timeout)}", [0]) from None
 
     async def _enter(self, push: str | None, spent: str | None, cause: GroupError | None) -> Group:
         def is_over() -> bool:

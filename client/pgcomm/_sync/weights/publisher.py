@@ -1,7 +1,7 @@
 """The trainer's side of weight sync between programs."""
 
 import itertools
-from collections.abc import AsyncIterable, Coroutine, Mapping
+from collections.abc import AsyncIterable, Mapping
 from time import monotonic
 from typing import Any, NamedTuple
 
@@ -11,7 +11,6 @@ from pgcomm._base.errors import Error, GroupError
 from pgcomm._base.settings import integer, seconds
 from pgcomm._runtime.background import Opening, Task
 from pgcomm._runtime.work import Work
-from pgcomm._sync.script import Script, run, wait
 from pgcomm._sync.weights.audience import Audience, Delivery
 from pgcomm._sync.weights.batches import Batch, Batches, Header
 from pgcomm._sync.weights.board import Board, id_of
@@ -41,17 +40,16 @@ class Publisher:
 
         Running out of time is a `StoreTimeout`. Cancelling is harmless.
         """
-        wanted, patience = integer(at_least, "at_least"), self._patience(timeout)
-        return Task(self._audience.census(wanted, patience))
+        return Task(self._audience.census(integer(at_least, "at_least"), self._timeout(timeout)))
 
-    def push(
+    async def push(
         self,
         state: State | AsyncIterable[tuple[str, Any]],
         version: Any = None,
         *,
         timeout: float | None = None,
         progress: Progress | None = None,
-    ) -> Coroutine[Any, Any, PushReport]:
+    ) -> PushReport:
         """Send `state` to the present subscribers. Their failures are reported, never raised.
 
         `state` maps names to arrays, which must be left alone meanwhile. Or it is a stream: an iterator or
@@ -62,27 +60,9 @@ class Publisher:
         the push up are dropped, and it goes on with the others. `progress(done, total)` is told the bytes so
         far; a stream's total is None. Cancelling fails the update for its receivers, and harms nothing else.
         """
-        return run(self._push(state, version, timeout, progress))
-
-    def close(self) -> Work[None]:
-        """Give up the name. Subscribers go on waiting, for the next publisher."""
-        return self.__aexit__(None, None, None)
-
-    def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> Work[None]:
-        self._closed = True
-        return Task(self._audience.close())
-
-    def _patience(self, timeout: float | None) -> float:
-        if self._closed:
-            raise Error("this publisher is closed")
-        return self._audience.board.timeout if timeout is None else seconds(timeout, "timeout")
-
-    def _push(
-        self, state: Any, version: Any, timeout: float | None, progress: Progress | None
-    ) -> Script[PushReport]:
         audience = self._audience
         version = objects.decode(objects.encode(self._pushes + 1 if version is None else version))
-        delivery = Delivery(version, self._patience(timeout))
+        delivery = Delivery(version, self._timeout(timeout))
         push = _Push(audience, delivery, Batches(state), Meter(progress))
         outline = (
             [(name, type(array)) for name, array in state.items()] if isinstance(state, Mapping) else None
@@ -92,17 +72,30 @@ class Publisher:
         audience.delivery = delivery
         self._pushes += 1
         try:
-            yield from push.send(outline is not None and outline == self._outline)
+            await push.send(outline is not None and outline == self._outline)
             self._outline = outline
         except GeneratorExit:
             raise
         except BaseException as error:
-            yield from push.abort(error)
+            await push.abort(error)
             raise
         finally:
             audience.conclude(delivery)
         failed = {id_of(key): error for key, error in delivery.failed.items()}
         return PushReport(version, sorted(map(id_of, delivery.delivered)), failed)
+
+    def close(self) -> Work[None]:
+        """Give up the name. Subscribers go on waiting, for the next publisher."""
+        return self.__aexit__(None, None, None)
+
+    def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> Work[None]:
+        self._closed = True
+        return Task(self._audience.close())
+
+    def _timeout(self, timeout: float | None) -> float:
+        if self._closed:
+            raise Error("this publisher is closed")
+        return self._audience.board.timeout if timeout is None else seconds(timeout, "timeout")
 
 
 class _Push:
@@ -115,54 +108,54 @@ class _Push:
         self._meter = meter
         self._group: Group | None = None
         self._flow: Outflow | None = None
-        self._time_left = self._deadline = 0.0
+        self._allowance = self._deadline = 0.0
         self._done_when_formed = 0
 
-    def send(self, familiar: bool) -> Script[None]:
+    async def send(self, familiar: bool) -> None:
         delivery = self._delivery
         if familiar:  # so it will hardly be refused, and both sides may inspect their arrays at one time
-            yield from self._healthy_group()
+            await self._healthy_group()
         for number in itertools.count():
-            batch = yield from self._batches.take()
+            batch = await self._batches.take()
             if self._batches.whole:
                 self._meter.total = batch.manifest.nbytes
-            yield from self._send_batch(number, batch)
+            await self._send_batch(number, batch)
             if batch.last:
                 break
             del batch  # a stream's array must be freed before it makes the next
         delivery.delivered += delivery.members
 
-    def abort(self, error: BaseException) -> Script[None]:
-        yield Task(self._audience.disband(error))
+    async def abort(self, error: BaseException) -> None:
+        await Task(self._audience.disband(error))
         if self._flow is not None:
-            yield from self._flow.release()
+            await self._flow.release()
 
-    def _send_batch(self, number: int, batch: Batch) -> Script[None]:
+    async def _send_batch(self, number: int, batch: Batch) -> None:
         flow = self._flow = Outflow(batch.manifest, batch.views, self._meter)
         header = Header(number, batch.manifest.encoded, batch.last, self._batches.whole, False)
-        while group := (yield from self._healthy_group()):
-            self._deadline = monotonic() + self._time_left
+        while group := await self._healthy_group():
+            self._deadline = monotonic() + self._allowance
             try:
-                yield group.broadcast_object(header, label="header", timeout=self._patience())
-                yield from flow.attach(group, 0, header.resumed, self._patience)
-                yield from flow.complete()
+                await group.broadcast_object(header, label="header", timeout=self._time_left())
+                await flow.attach(group, 0, header.resumed, self._time_left)
+                await flow.complete()
             except GroupError as error:
-                yield from flow.release()
+                await flow.release()
                 self._group, header = None, header._replace(resumed=True)
                 progressed = self._meter.done > self._done_when_formed
-                yield Task(self._audience.recover(self._delivery, error, progressed))
+                await Task(self._audience.recover(self._delivery, error, progressed))
             else:
-                self._time_left = self._patience()
+                self._allowance = self._time_left()
                 break
         self._flow = None
 
-    def _healthy_group(self) -> Script[Group | None]:
+    async def _healthy_group(self) -> Group | None:
         if self._group is None and (self._delivery.members or not self._delivery.begun):
-            self._group = yield from wait(Task(self._audience.convene(self._delivery)))
-            self._time_left, self._done_when_formed = self._delivery.timeout, self._meter.done
+            self._group = await Task(self._audience.convene(self._delivery))
+            self._allowance, self._done_when_formed = self._delivery.timeout, self._meter.done
         return self._group
 
-    def _patience(self) -> float:
+    def _time_left(self) -> float:
         return max(0.0, self._deadline - monotonic())
 
 

@@ -2,7 +2,7 @@
 
 import os
 import socket
-from collections.abc import AsyncIterator, Coroutine
+from collections.abc import AsyncIterator
 from typing import Any
 
 from pgcomm._api.group import Group
@@ -12,7 +12,6 @@ from pgcomm._base.errors import Error, GroupError, MismatchError, restate
 from pgcomm._runtime.background import Opening, Task, until_done
 from pgcomm._runtime.work import Work
 from pgcomm._sync import memory
-from pgcomm._sync.script import Script, run, wait
 from pgcomm._sync.weights.batches import Header
 from pgcomm._sync.weights.board import Board, Offer, short
 from pgcomm._sync.weights.broadcast import State
@@ -32,7 +31,7 @@ class _Reception:
         self._presence = presence
         self._offer = offer
         self._meter = meter
-        self._patience = presence.board.timeout + offer.timeout  # the publisher must be the first to time out
+        self._timeout = presence.board.timeout + offer.timeout  # the publisher must be the first to time out
         self._group = presence.group_at_hand(offer)
         self._cause: GroupError | None = None
         self._header: Header | None = None
@@ -43,32 +42,32 @@ class _Reception:
     def has_everything(self) -> bool:
         return self._header is not None and self._header.last and self._flow.exhausted
 
-    def take(self) -> Script[list[Named]]:
+    async def take(self) -> list[Named]:
         """The next arrays. An empty list once the publisher knows that all have arrived."""
         while True:
             if self._group is None:
-                self._group = yield from wait(Task(self._presence.enter(self._offer, self._cause)))
+                self._group = await Task(self._presence.enter(self._offer, self._cause))
             try:
                 if not self._attached:
-                    yield from self._begin_batch(self._group)
-                if arrived := (yield from self._flow.take()):
+                    await self._begin_batch(self._group)
+                if arrived := await self._flow.take():
                     return arrived
-                yield from self._flow.complete()
+                await self._flow.complete()
             except _Refusal as refusal:
                 raise refusal.error from None
             except GroupError as error:
-                yield from self.release()
+                await self.release()
                 self._group, self._cause = None, error
             else:
                 if self.has_everything:
                     return []
             self._attached = False
 
-    def release(self) -> Script[None]:
-        return self._flow.release()
+    async def release(self) -> None:
+        await self._flow.release()
 
-    def _begin_batch(self, group: Group) -> Script[None]:
-        header = Header(*(yield group.broadcast_object(label="header", timeout=self._patience)))
+    async def _begin_batch(self, group: Group) -> None:
+        header = Header(*await group.broadcast_object(label="header", timeout=self._timeout))
         if self._header is None or header.number != self._header.number:
             manifest = decode(header.manifest)
             if misfit := self.destination.admit(manifest, header.last, header.whole):
@@ -82,7 +81,7 @@ class _Reception:
             if header.whole:
                 self._meter.total = manifest.nbytes
             self._header, self._flow = header, Inflow(manifest, self.destination, self._meter)
-        yield from self._flow.attach(group, 0, header.resumed, lambda: self._patience)
+        await self._flow.attach(group, 0, header.resumed, lambda: self._timeout)
         self._attached = True
 
 
@@ -93,98 +92,101 @@ class _Refusal(Exception):
         self.error = error
 
 
-class Update:
-    """One push, as it reaches one subscriber. Receive it once, or iterate over its `(name, array)` once.
-
-    The publisher and the other subscribers wait for that. Going on to the next update passes this one over.
-    """
+class _Incoming:
+    """An offered push, until it is received, fails or is passed over."""
 
     def __init__(self, presence: Presence, offer: Offer, like: Array | None) -> None:
+        self.offer = offer
+        self.ended = False
+        self.withdrawal: Work[None] | None = None
         self._presence = presence
-        self._offer = offer
         self._like = like
         self._reception: _Reception | None = None
-        self._ended = False
-        self._withdrawal: Work[None] | None = None
 
-    def __repr__(self) -> str:
-        return f"<pgcomm update of {self._presence.board.name!r}: version {self.version!r}>"
-
-    @property
-    def version(self) -> Any:
-        """What the publisher passed to `push`."""
-        return self._offer.version
-
-    def receive(
-        self, into: State | None = None, *, progress: Progress | None = None
-    ) -> Coroutine[Any, Any, dict[str, Any]]:
-        """All the arrays, by name: new ones, or those of `into`, overwritten.
-
-        Names, shapes and dtypes are checked before `into` is written; for a stream, as each array comes.
-        A failure is a `GroupError`. After that, or cancelling, the subscription goes on, but `into` may hold
-        a mix of old and new weights. `progress(done, total)` is told the bytes so far.
-        """
-        return run(self._receive(into, progress))
-
-    async def __aiter__(self) -> AsyncIterator[Named]:
-        self._begin(None, None)
-        try:
-            while arrived := await run(self._take()):
-                while arrived:
-                    yield arrived.pop(0)  # the caller decides how long an array lives
-        finally:
-            self._pass_over()
-
-    def _receive(self, into: State | None, progress: Progress | None) -> Script[dict[str, Any]]:
-        self._begin(into, progress)
-        state: dict[str, Any] = {}
-        while arrived := (yield from self._take()):
-            state.update(arrived)
-        return state
-
-    def _begin(self, into: State | None, progress: Progress | None) -> None:
-        if self._reception is not None or self._ended:
+    def begin(self, into: State | None, progress: Progress | None) -> None:
+        if self._reception is not None or self.ended:
             raise ValueError("an update can be received only once, and only until the next is asked for")
         arrays = None if into is None else memory.inspect_all(into, "into", writable=True)
         destination = Destination(arrays, self._like)
-        self._reception = _Reception(self._presence, self._offer, destination, Meter(progress))
+        self._reception = _Reception(self._presence, self.offer, destination, Meter(progress))
 
-    def _take(self) -> Script[list[Named]]:
+    async def take(self) -> list[Named]:
         reception = self._reception
-        if reception is None or self._ended:
+        if reception is None or self.ended:
             raise ValueError("this update was passed over when the next was asked for")
         try:
-            if arrived := (yield from reception.take()):
+            if arrived := await reception.take():
                 return arrived
         except GeneratorExit:
-            self._pass_over()
+            self.pass_over()
             raise
         except BaseException as error:
-            yield self._withdraw(error)
-            yield from reception.release()
+            await self._withdraw(error)
+            await reception.release()
             if not isinstance(error, Error):
                 raise
             if not reception.has_everything:
                 raise self._explained(error, reception.destination) from None
-        self._ended = True
-        self._presence.acknowledge(self._offer)
+        self.ended = True
+        self._presence.acknowledge(self.offer)
         return []
 
     def _explained(self, error: Error, destination: Destination) -> GroupError:
-        context = f"could not receive version {self.version!r} of {self._presence.board.name!r}"
+        context = f"could not receive version {self.offer.version!r} of {self._presence.board.name!r}"
         if destination.in_place and destination.touched:
             context += ", so into= now holds mixed weights, old and new"
         restated = restate(error, context)
         return restated if isinstance(restated, GroupError) else GroupError(str(restated))
 
     def _withdraw(self, error: BaseException) -> Work[None]:
-        self._ended = True
-        self._withdrawal = self._withdrawal or Task(self._presence.withdraw(error))
-        return self._withdrawal
+        self.ended = True
+        self.withdrawal = self.withdrawal or Task(self._presence.withdraw(error))
+        return self.withdrawal
 
-    def _pass_over(self) -> None:
-        if not self._ended:
+    def pass_over(self) -> None:
+        if not self.ended:
             self._withdraw(GroupError(f"subscriber {self._presence.id!r} passed the update over"))
+
+
+class Update:
+    """One push, as it reaches one subscriber. Receive it once, or iterate over its `(name, array)` once.
+
+    The publisher and the other subscribers wait for that. Going on to the next update passes this one over.
+    """
+
+    def __init__(self, name: str, incoming: _Incoming) -> None:
+        self._name = name
+        self._incoming = incoming
+
+    def __repr__(self) -> str:
+        return f"<pgcomm update of {self._name!r}: version {self.version!r}>"
+
+    @property
+    def version(self) -> Any:
+        """What the publisher passed to `push`."""
+        return self._incoming.offer.version
+
+    async def receive(self, into: State | None = None, *, progress: Progress | None = None) -> dict[str, Any]:
+        """All the arrays, by name: new ones, or those of `into`, overwritten.
+
+        Names, shapes and dtypes are checked before `into` is written; for a stream, as each array comes.
+        A failure is a `GroupError`. After that, or cancelling, the subscription goes on, but `into` may hold
+        a mix of old and new weights. `progress(done, total)` is told the bytes so far.
+        """
+        self._incoming.begin(into, progress)
+        state: dict[str, Any] = {}
+        while arrived := await self._incoming.take():
+            state.update(arrived)
+        return state
+
+    async def __aiter__(self) -> AsyncIterator[Named]:
+        self._incoming.begin(None, None)
+        try:
+            while arrived := await self._incoming.take():
+                while arrived:
+                    yield arrived.pop(0)  # the caller decides how long an array lives
+        finally:
+            self._incoming.pass_over()
 
 
 class Subscription:
@@ -193,7 +195,7 @@ class Subscription:
     def __init__(self, presence: Presence, like: Array | None) -> None:
         self._presence = presence
         self._like = like
-        self._latest: Update | None = None
+        self._latest: _Incoming | None = None
 
     @property
     def id(self) -> str:
@@ -205,33 +207,25 @@ class Subscription:
 
     async def __anext__(self) -> Update:
         """Cancelling is harmless."""
-        if (update := await run(self._next())) is None:
+        if self._latest is not None:
+            self._latest.pass_over()
+        if (offer := await Task(self._offer_after(self._latest))) is None:
             raise StopAsyncIteration
-        return update
+        self._latest = _Incoming(self._presence, offer, self._like)
+        return Update(self._presence.board.name, self._latest)
 
     def close(self) -> Work[None]:
         """Unsubscribe. An update that is under way fails."""
         return self.__aexit__(None, None, None)
 
     def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> Work[None]:
-        unfinished = self._latest is not None and not self._latest._ended
+        unfinished = self._latest is not None and not self._latest.ended
         return Task(self._presence.close(error or GroupError("it unsubscribed") if unfinished else None))
 
-    def _next(self) -> Script[Update | None]:
-        seen, withdrawal = None, None
-        if self._latest is not None:
-            self._latest._pass_over()
-            seen, withdrawal = self._latest._offer.push, self._latest._withdrawal
-
-        async def next_offer() -> Offer | None:
-            if withdrawal is not None:
-                await until_done(withdrawal)
-            return await self._presence.next_offer(seen)
-
-        if (offer := (yield from wait(Task(next_offer())))) is None:
-            return None
-        self._latest = Update(self._presence, offer, self._like)
-        return self._latest
+    async def _offer_after(self, last: _Incoming | None) -> Offer | None:
+        if last is not None and last.withdrawal is not None:
+            await until_done(last.withdrawal)
+        return await self._presence.next_offer(None if last is None else last.offer.push)
 
 
 def subscribe(
