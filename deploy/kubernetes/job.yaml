@@ -11,6 +11,7 @@ spec:
   template:
     spec:
       restartPolicy: Never
+      terminationGracePeriodSeconds: 300  # from SIGTERM to SIGKILL: enough for your checkpoint
       automountServiceAccountToken: false
       securityContext:
         runAsNonRoot: true

@@ -1,7 +1,10 @@
 """How a launcher, or torch's rank 0, starts a `pgserver` for one job."""
 
+import contextlib
 import os
+import signal
 import sys
+from collections.abc import Iterator
 
 from pgproto.address import Address, parse_address
 
@@ -15,6 +18,19 @@ _GREETING = b"pgserver listening on "
 def environment() -> dict[str, str]:
     """Settings meant for the site's daemon, such as its state file, are not for this one."""
     return {name: value for name, value in os.environ.items() if not name.startswith("PGSERVER_")}
+
+
+@contextlib.contextmanager
+def shielded() -> Iterator[None]:
+    """A daemon that is started inside has every warning signal blocked, from its first instruction.
+
+    A scheduler warns all the processes of a job, and the ranks then need the daemon to save their work.
+    """
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals() - {signal.SIGCHLD})
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
 def address_in(output: bytes) -> Address | None:

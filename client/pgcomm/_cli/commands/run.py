@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 from pgcomm._base import launchers
-from pgcomm._cli.launcher.supervisor import Launch, supervise, unique_job_name
+from pgcomm._cli.launcher.supervisor import GRACE, GRACE_AFTER_SIGTERM, Launch, supervise, unique_job_name
 from pgcomm._cli.options import Subparsers, at_least, seconds
 
 
@@ -41,9 +41,9 @@ def register(subparsers: Subparsers) -> None:
     add(
         "--grace",
         type=seconds,
-        default=Launch.grace,
         metavar="SECONDS",
-        help="how long a rank gets to stop before it is killed (default: %(default)g)",
+        help="how long a rank gets to stop before it is killed "
+        f"(default: {GRACE:g}, or {GRACE_AFTER_SIGTERM:g} when this command gets SIGTERM)",
     )
     add("program", nargs=argparse.REMAINDER, help="the script or module, and its arguments")
     parser.set_defaults(run=run)

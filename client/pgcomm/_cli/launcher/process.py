@@ -15,7 +15,7 @@ from typing import IO, Any
 
 Sink = Callable[[bytes], Awaitable[None]]
 
-_REAPER = str(Path(__file__).with_name("reaper.py"))
+_REAPER = Path(__file__).with_name("reaper.py")
 _CHUNK = 1 << 16
 # An unfinished line, such as a prompt, is shown once nothing has been added to it for this long.
 _PAUSE = 0.5
@@ -48,14 +48,16 @@ class Process:
         self.stderr_tail = b""
 
         self._socket, reapers_end = socket.socketpair()
-        with reapers_end:
+        with reapers_end, _REAPER.open() as script:
+            # Not by its path: the reaper would take `pkill -f pgcomm` for a signal to every process.
+            by_number = f"/proc/self/fd/{script.fileno()}"
             self._reaper = subprocess.Popen(
-                [sys.executable, "-I", "-S", _REAPER, str(reapers_end.fileno())],
+                [sys.executable, "-I", "-S", by_number, "reaper", str(reapers_end.fileno())],
                 env=environment,
                 stdin=None if reads_stdin else subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.PIPE,
-                pass_fds=[reapers_end.fileno()],
+                pass_fds=[script.fileno(), reapers_end.fileno()],
                 # So Ctrl-C arrives once, through us, and a SIGKILL for our process group spares the reaper.
                 start_new_session=True,
             )
@@ -79,7 +81,7 @@ class Process:
         return self.exited.done() and self.exited.result() != 0
 
     def send_signal(self, number: int) -> None:
-        """Signal the process and its process group, as a terminal would. Harmless once it has ended."""
+        """A warning goes to the process alone, other signals to its group too. Harmless once it has ended."""
         with contextlib.suppress(OSError):
             self._socket.send(bytes([number]))
 

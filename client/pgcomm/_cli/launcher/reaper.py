@@ -1,7 +1,7 @@
 """A small process that runs one command and sees to it that nothing the command started outlives it.
 
-It is a process of its own because a launcher that gets SIGKILL can clean up nothing. It is run by path, with
-the standard library only, to start fast. Its one argument is a socket to the launcher:
+It is a process of its own because a launcher that gets SIGKILL can clean up nothing. It is run as a script,
+with the standard library only, to start fast. Its last argument is a socket to the launcher:
 
 - in: the command as a line of JSON (so that `pkill -f train.py` misses this process), then one byte for
   each signal to pass on. The end of the stream means that the launcher is gone.
@@ -11,6 +11,7 @@ the standard library only, to start fast. Its one argument is a socket to the la
 import contextlib
 import ctypes
 import json
+import math
 import os
 import select
 import signal
@@ -25,6 +26,14 @@ PR_SET_CHILD_SUBREAPER = 36
 
 # Between SIGTERM and SIGKILL. Helpers such as multiprocessing's resource tracker need a moment to tidy up.
 LEFTOVER_GRACE = 2.0
+
+# A terminal sends these to a whole process group. The warnings are for the command alone, which may need
+# its children, such as a data loader's workers, to save its work.
+FROM_KEYBOARD = (signal.SIGINT, signal.SIGQUIT)
+WARNINGS = (signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2, signal.SIGXCPU)
+
+# A scheduler signals processes one by one. It may reach us this long after the launcher, or before it.
+SWEEP_AFTER, SWEEP_BEFORE = 0.1, 1.0
 
 
 def prctl(option: int, value: int) -> None:
@@ -75,14 +84,26 @@ def end_descendants() -> None:
         time.sleep(0.02)
 
 
+def pass_on(number: int, pid: int, heard: dict[int, float]) -> None:
+    """A signal that came to us as well went to every process, and the command must not get it twice."""
+    if number in (*FROM_KEYBOARD, *WARNINGS):
+        if time.monotonic() - heard.get(number, -math.inf) > SWEEP_BEFORE:
+            time.sleep(SWEEP_AFTER)
+        if time.monotonic() - heard.pop(number, -math.inf) <= SWEEP_BEFORE:
+            return
+    with contextlib.suppress(ProcessLookupError):
+        (os.kill if number in WARNINGS else os.killpg)(pid, number)
+
+
 def keep(launcher: socket.socket) -> None:
     # Orphans become our children, even those that left the session, so none can hide.
     prctl(PR_SET_CHILD_SUBREAPER, 1)
     signalled, wakeup = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
     signal.set_wakeup_fd(wakeup)
     # A scheduler signals every process of a job, and we have to be the last to go.
-    for name in ("SIGCHLD", "SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2"):
-        signal.signal(signal.Signals[name], lambda *_: None)
+    heard: dict[int, float] = {}
+    for caught in (signal.SIGCHLD, *FROM_KEYBOARD, *WARNINGS):
+        signal.signal(caught, lambda number, _: heard.update({number: time.monotonic()}))
 
     with launcher.makefile("rb", buffering=0) as lines:  # a buffer would swallow early signals
         request = lines.readline()
@@ -107,13 +128,12 @@ def keep(launcher: socket.socket) -> None:
             if not numbers:
                 return
             for number in numbers:
-                with contextlib.suppress(ProcessLookupError):
-                    os.killpg(child.pid, number)
+                pass_on(number, child.pid, heard)
 
 
 if __name__ == "__main__":
     # The duplicate has a low number, as `select` needs.
-    with socket.socket(fileno=int(sys.argv[1])) as inherited, inherited.dup() as connection:
+    with socket.socket(fileno=int(sys.argv[-1])) as inherited, inherited.dup() as connection:
         try:
             with contextlib.suppress(ConnectionError):
                 keep(connection)

@@ -19,7 +19,9 @@ from pgcomm._control import own_daemon
 from pgproto.text import name_ranks, printable
 
 _STOPPING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
-_OTHER_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2)
+_OTHER_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGXCPU)
+GRACE = 10.0
+GRACE_AFTER_SIGTERM = 300.0  # for a checkpoint. A scheduler that sends it has a deadline of its own
 _KILL_TIMEOUT = 10.0
 _INTERRUPTED_OUTPUT_TIMEOUT = 2.0
 
@@ -33,7 +35,7 @@ class Launch:
     url: str | None = None  # None starts a private daemon
     variables: Mapping[str, str] = field(default_factory=dict)
     max_restarts: int = 0
-    grace: float = 10.0
+    grace: float | None = None
     plain: bool = False  # no prefixes and no opening line, for ranks that print one report together
 
 
@@ -77,7 +79,7 @@ class _Supervisor:
         await asyncio.wait([job])
         number = self._interrupted.result() if self._interrupted.done() else signal.SIGTERM
         await self._stop(self._ranks.values(), number)
-        await self._stop([self._daemon] if self._daemon else [], signal.SIGTERM)
+        await self._stop([self._daemon] if self._daemon else [], signal.SIGKILL)  # it heeds no other
 
         report = asyncio.create_task(self._report(job))
         await any_of(report, self._interrupted)
@@ -110,7 +112,7 @@ class _Supervisor:
         finally:
             for task in running:
                 task.cancel()
-        return await find_first_cause(self._ranks.values(), self._url, launch.job, launch.grace)
+        return await find_first_cause(self._ranks.values(), self._url, launch.job, self._grace())
 
     async def _start_daemon(self) -> bool:
         """False if it exited instead."""
@@ -122,9 +124,10 @@ class _Supervisor:
 
         command = [*own_daemon.COMMAND, *own_daemon.ON_LOOPBACK, "--log-level", "warning"]
         warnings = functools.partial(self._console.write, Source(STDERR, b"[daemon] "))
-        daemon = Process(
-            "the daemon", command, own_daemon.environment(), stdout=read_address, stderr=warnings
-        )
+        with own_daemon.shielded():
+            daemon = Process(
+                "the daemon", command, own_daemon.environment(), stdout=read_address, stderr=warnings
+            )
         self._daemon = daemon
         await any_of(listening, daemon.exited, timeout=own_daemon.START_TIMEOUT)
         if daemon.exited.done():
@@ -180,16 +183,25 @@ class _Supervisor:
         for process in by_task.values():
             process.send_signal(number)
             process.send_signal(signal.SIGCONT)  # a frozen process acts on nothing else
-        _, left = await asyncio.wait(by_task, timeout=self._launch.grace)
+        grace = self._grace()
+        _, left = await asyncio.wait(by_task, timeout=min(grace, GRACE))
+        if left and grace > GRACE:
+            names = ", ".join(process.name for task, process in by_task.items() if task in left)
+            self._console.note(f"waiting up to {grace:g} s for {names} to stop")
+            _, left = await asyncio.wait(left, timeout=grace - GRACE)
         for process in map(by_task.__getitem__, left):
             if not process.exited.done():
-                self._console.note(
-                    f"{process.name} is still running after {self._launch.grace:g} s; killing it"
-                )
+                self._console.note(f"{process.name} is still running after {grace:g} s; killing it")
                 process.send_signal(signal.SIGKILL)
         _, left = await asyncio.wait(by_task, timeout=_KILL_TIMEOUT)
         for process in map(by_task.__getitem__, left):
             self._console.note(f"{process.name} (pid {process.pid}) or a child of it has outlived SIGKILL")
+
+    def _grace(self) -> float:
+        if self._launch.grace is not None:
+            return self._launch.grace
+        terminated = self._interrupted.done() and self._interrupted.result() == signal.SIGTERM
+        return GRACE_AFTER_SIGTERM if terminated else GRACE
 
     async def _report(self, job: asyncio.Task[Process | None]) -> int:
         """Have the last word, after all other output, and return the exit status."""
