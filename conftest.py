@@ -1,7 +1,7 @@
 """Makes the processes that tests start heed signals, however the tests themselves were started.
 
-A shell starts a background command with SIGINT and SIGQUIT ignored, and nohup adds SIGHUP. A child inherits an
-ignored signal, but not a handler.
+A shell starts a background command with SIGINT and SIGQUIT ignored, and nohup adds SIGHUP. A child inherits
+an ignored signal, but not a handler.
 """
 
 import signal
