@@ -1,23 +1,49 @@
 PYTHON ?= python3
+DIST ?= dist
+WHEEL_VENV ?= .venv-wheel
+GLIBC_MINOR = 28
+
+CORE_SOURCES := $(shell find client/pgcomm/_native -name '*.[ch]')
+C_SOURCES = $(shell find benchmarks client tests -name '*.[ch]')
 
 # For the tests of several hosts, the status page, the systemd unit and the NCCL stand-in.
 SYSTEM_PACKAGES = iproute2 nftables chromium systemd gcc libc6-dev
 
-.PHONY: demo test lint bench clean system-packages
+.PHONY: demo test test-python lint bench wheel clean system-packages
 
 demo: .venv-demo/.installed
 	.venv-demo/bin/pgcomm run -n 4 examples/train_digits.py
 
-test: lint system-packages
-	.venv/bin/pytest -n 3 --dist worksteal $(ARGS)
+test: lint system-packages .venv/openmpi
+	OPEN_MPI_MPIRUN=$(CURDIR)/.venv/openmpi/bin/mpirun .venv/bin/pytest -n 3 --dist worksteal $(ARGS)
+
+# The client's tests on another Python, as in `make test-python PYTHON=python3.14t`. It leaves out those that
+# need torch, MPI or the packaging tools, which not every Python has.
+test-python: VENV = .venv-$(shell $(PYTHON) -c 'import sysconfig; print(sysconfig.get_config_var("LDVERSION"))')
+test-python: TESTS = tests/client
+test-python:
+	$(MAKE) $(VENV)/.installed
+	$(VENV)/bin/pytest -n 3 --dist worksteal $(TESTS) -p tests.support.without_torch \
+		$(foreach name,bench packaging real_launchers two_launches,--ignore tests/client/cli/test_$(name).py) $(ARGS)
 
 lint: .venv/.installed
 	.venv/bin/ruff check .
 	.venv/bin/ruff format --check .
 	.venv/bin/mypy
+	.venv/bin/lint-imports --no-cache --no-logo
+	.venv/bin/clang-format --dry-run --Werror $(C_SOURCES)
 
-bench: .venv/.installed
+bench: .venv/.installed .venv/openmpi
 	.venv/bin/python benchmarks/collectives.py --survey --plot docs/performance.png
+
+# By way of the sdist, so that nothing of an earlier build gets in.
+wheel: ZIG = $(abspath $(WHEEL_VENV))/bin/python -m ziglang cc -target $(shell uname -m)-linux-gnu.2.$(GLIBC_MINOR)
+wheel: $(WHEEL_VENV)/bin/auditwheel
+	set -e; built=$$(mktemp -d); trap 'rm -r $$built' EXIT; PATH=$(abspath $(WHEEL_VENV))/bin:$$PATH; \
+	CC="$(ZIG)" CFLAGS="-DNDEBUG -fwrapv" LDSHARED="$(ZIG) -shared -s" \
+		python -m build --quiet --no-isolation --outdir $$built; \
+	auditwheel repair --plat manylinux_2_$(GLIBC_MINOR)_$$(uname -m) --only-plat --wheel-dir $(DIST) $$built/*.whl; \
+	mv $$built/*.tar.gz $(DIST)
 
 # Only root on Debian or Ubuntu gets them installed. Elsewhere the tests that lack one are skipped.
 system-packages: .venv/.installed
@@ -32,12 +58,30 @@ system-packages: .venv/.installed
 	fi
 
 clean:
-	rm -rf .venv .venv-demo
+	rm -rf .venv .venv-* build client/pgcomm/_native/*.so
 
+# The warning is setuptools' general advice on editable installs.
+define install
+$(PYTHON) -m venv $1
+$1/bin/pip install --quiet "pip>=25.1"
+PYTHONWARNINGS="ignore:Editable installation" $1/bin/pip install --quiet $2
+endef
+
+GROUP = client-test
 .venv/.installed: GROUP = test
 .venv-demo/.installed: GROUP = demo
-%/.installed: pyproject.toml
-	$(PYTHON) -m venv $*
-	$*/bin/pip install --quiet "pip>=25.1"
-	$*/bin/pip install --quiet --editable . --group $(GROUP)
+# Installing builds the core in place. If only the core has changed, only that is built again.
+%/.installed: pyproject.toml setup.py $(CORE_SOURCES) $(sort $(dir $(CORE_SOURCES)))
+	$(if $(filter pyproject.toml setup.py,$?),\
+		$(call install,$*,--editable . --group $(GROUP)),\
+		$*/bin/python setup.py --quiet build_ext --inplace --force)
+	touch $@
+
+.venv/openmpi: pyproject.toml | .venv/.installed
+	rm -rf $@
+	.venv/bin/pip install --quiet --ignore-installed --no-warn-script-location --prefix $@ --group openmpi
+
+# It needs no compiler on the system, since pgcomm itself is not installed here.
+.venv-wheel/bin/auditwheel: pyproject.toml
+	$(call install,.venv-wheel,--group wheel)
 	touch $@

@@ -1,8 +1,10 @@
 # From the repository's root: docker build -f deploy/Dockerfile -t pgcomm .
 
 FROM python:3.11-slim AS build
+# For the compiled core. The final image has no compiler.
+RUN apt-get update && apt-get install -y --no-install-recommends gcc libc6-dev
 WORKDIR /source
-COPY pyproject.toml README.md LICENSE ./
+COPY pyproject.toml setup.py README.md LICENSE ./
 COPY proto proto
 COPY pgserver pgserver
 COPY client client

@@ -1,6 +1,7 @@
 #!/bin/bash
 # Checks pgcomm on a machine with a GPU. That machine needs CuPy and NCCL, but no network, and nothing is
-# installed into its Python.
+# installed into its Python. The core is compiled there. If it has no C compiler or lacks Python's headers, also
+# bring pgcomm's own wheel, from `make wheel DIST=wheels`.
 #
 #   scripts/gpu-check.sh fetch [3.12]   with a network: download wheels for that Python on x86-64 into wheels/
 #   scripts/gpu-check.sh [STEP...]      on the GPU machine: doctor, benchmark, tests (default: all)
@@ -11,13 +12,15 @@ set -uo pipefail
 cd "$(dirname "$0")/.." || exit
 python=${PYTHON:-python3}
 wheels=${WHEELS:-wheels}
-mapfile -t needed < <(grep '^dependencies = ' pyproject.toml | grep -o '"[^"]*"' | tr -d '"')
+listed() { grep "^$1 = " pyproject.toml | grep -o '"[^"]*"' | tr -d '"'; }
+mapfile -t for_building < <(listed requires)
+mapfile -t needed < <(listed dependencies)
 needed+=(hypothesis ml_dtypes psutil pytest pytest-asyncio pytest-timeout)
 
 if [ "${1:-}" = fetch ]; then
     platforms=(--platform manylinux_2_28_x86_64 --platform manylinux_2_27_x86_64 --platform manylinux2014_x86_64)
     exec "$python" -m pip download --quiet --dest "$wheels" --only-binary :all: --python-version "${2:-3.12}" \
-        "${platforms[@]}" "${needed[@]}"
+        "${platforms[@]}" "${needed[@]}" "${for_building[@]}"
 fi
 
 steps=("$@")
@@ -29,16 +32,20 @@ for step in "${steps[@]}"; do
     fi
 done
 
-# With --prefix, pip takes from the wheels only what this Python lacks.
 extra=$(mktemp -d)
 trap 'rm -rf "$extra"' EXIT
-if ! "$python" -m pip install --quiet --no-index --no-warn-script-location --find-links "$wheels" \
-    --prefix "$extra" "${needed[@]}"; then
+pip_install() { "$python" -m pip install --quiet --no-index --find-links "$wheels" "$@"; }
+
+# Only what this Python lacks is taken from the wheels, so that its CuPy and torch keep their NumPy.
+if ! report=$(pip_install --dry-run --report - "${needed[@]}"); then
     echo "packages are missing: run 'scripts/gpu-check.sh fetch' where there is a network, and bring $wheels/" >&2
     exit 1
 fi
-packages=$(find "$extra" -maxdepth 4 -name '*-packages' -printf ':%p')
-export PYTHONPATH="$PWD/proto:$PWD/client:$PWD$packages${PYTHONPATH:+:$PYTHONPATH}"
+mapfile -t lacking < <(grep -o 'file://[^"]*\.whl' <<<"$report")
+pgcomm=$(compgen -G "$wheels/pgcomm-*.whl" || echo .)
+echo "== installing pgcomm from $(realpath "$pgcomm")"
+pip_install --no-deps --no-warn-conflicts --target "$extra" "$pgcomm" "${lacking[@]}" || exit
+export PYTHONPATH="$extra:$PWD${PYTHONPATH:+:$PYTHONPATH}"
 export PYTHONUNBUFFERED=1 NCCL_DEBUG=${NCCL_DEBUG:-WARN}
 
 gpus=$("$python" -c 'from pgcomm._backends.gpu import driver; print(driver.device_count())' 2>&1 | tail -n 1)

@@ -11,7 +11,14 @@
 #include <string.h>
 #include <unistd.h>
 
-enum { OK = 0, INVALID_VALUE = 1, NO_MEMORY = 2, INVALID_DEVICE = 101, INVALID_HANDLE = 400, NOT_READY = 600 };
+enum {
+    OK = 0,
+    INVALID_VALUE = 1,
+    NO_MEMORY = 2,
+    INVALID_DEVICE = 101,
+    INVALID_HANDLE = 400,
+    NOT_READY = 600
+};
 enum { PINNED = -2, POISON = 0xA5, MAX_DIMENSIONS = 64 };
 
 /* A place in a stream: reached once the stream has finished that many tasks. */
@@ -98,7 +105,9 @@ int cudaMemGetInfo(size_t *available, size_t *total) {
 }
 
 int cudaGetLastError(void) { return OK; }
-const char *cudaGetErrorName(int code) { return code == NO_MEMORY ? "cudaErrorMemoryAllocation" : "cudaError"; }
+const char *cudaGetErrorName(int code) {
+    return code == NO_MEMORY ? "cudaErrorMemoryAllocation" : "cudaError";
+}
 const char *cudaGetErrorString(int code) { return "reported by the stand-in"; }
 
 int cuInit(unsigned flags) { return OK; }
@@ -229,7 +238,8 @@ static void order_implicitly_locked(Stream *stream) {
     Stream *legacy = default_streams[stream->device];
     if (!stream->blocking || !legacy) return;
     for (Stream *other = streams; other; other = other->next) {
-        bool coupled = other->device == stream->device && other->blocking && (stream == legacy) != (other == legacy);
+        bool coupled =
+            other->device == stream->device && other->blocking && (stream == legacy) != (other == legacy);
         if (coupled) append_locked(stream, end_of(other), NULL, NULL);
     }
 }
@@ -293,8 +303,8 @@ Stream *resolve_stream(void *handle, const char *caller) {
 
 int stream_device(const Stream *stream) { return stream->device; }
 
-#define RESOLVE(stream, handle)                        \
-    Stream *stream = resolve_stream(handle, __func__); \
+#define RESOLVE(stream, handle)                                                                              \
+    Stream *stream = resolve_stream(handle, __func__);                                                       \
     if (!stream) return INVALID_HANDLE
 
 int cudaStreamCreateWithPriority(Stream **stream, unsigned non_blocking, int priority) {
@@ -346,10 +356,10 @@ int cudaStreamIsCapturing(void *handle, int *status) {
 
 /* Events */
 
-#define REQUIRE_LIVE(event)                          \
-    if (!event || event->destroyed) {                \
-        violation("%s: not a live event", __func__); \
-        return INVALID_HANDLE;                       \
+#define REQUIRE_LIVE(event)                                                                                  \
+    if (!event || event->destroyed) {                                                                        \
+        violation("%s: not a live event", __func__);                                                         \
+        return INVALID_HANDLE;                                                                               \
     }
 
 int cudaEventCreateWithFlags(Event **event, unsigned flags) {
@@ -536,7 +546,8 @@ static void copy_from_axis(const StridedCopy *copy, int axis, char *target, char
         return;
     }
     for (long i = 0; i < copy->shape[axis]; i++)
-        copy_from_axis(copy, axis + 1, target + i * copy->target_strides[axis], source + i * copy->source_strides[axis]);
+        copy_from_axis(copy, axis + 1, target + i * copy->target_strides[axis],
+                       source + i * copy->source_strides[axis]);
 }
 
 static void run_strided_copy(void *argument) {
@@ -548,7 +559,8 @@ static void run_strided_copy(void *argument) {
 /* Takes the place of CuPy's copy kernel. */
 int standinCopyStrided(const StridedCopy *copy, void *handle) {
     RESOLVE(stream, handle);
-    if (memory_device(copy->target, 1) != stream->device || memory_device(copy->source, 1) != stream->device) {
+    if (memory_device(copy->target, 1) != stream->device ||
+        memory_device(copy->source, 1) != stream->device) {
         violation("copy kernel: an array is not on the stream's device");
         return INVALID_VALUE;
     }

@@ -1,6 +1,6 @@
-/* libnccl over the stand-in CUDA library. Wherever NCCL may block or stay silent, this does: init and the first
- * call to a peer wait for ever, a dead peer gives no error, and freeing a communicator waits for the whole device.
- * Wherever NCCL's behaviour is undefined, this records a violation. */
+/* libnccl over the stand-in CUDA library. Wherever NCCL may block or stay silent, this does: init and the
+ * first call to a peer wait for ever, a dead peer gives no error, and freeing a communicator waits for the
+ * whole device. Wherever NCCL's behaviour is undefined, this records a violation. */
 #include <fcntl.h>
 #include <pthread.h>
 #include <stdint.h>
@@ -73,7 +73,8 @@ static int injected(const char *point) {
 static int enter(Comm *comm, const char *caller) {
     if (!comm || comm->ended) return FORBID("%s: the communicator was aborted or destroyed", caller);
     void *other = NULL;
-    if (!__atomic_compare_exchange_n(&comm->thread_inside, &other, &group, false, __ATOMIC_SEQ_CST, __ATOMIC_SEQ_CST) &&
+    if (!__atomic_compare_exchange_n(&comm->thread_inside, &other, &group, false, __ATOMIC_SEQ_CST,
+                                     __ATOMIC_SEQ_CST) &&
         other != &group)
         return FORBID("%s: two threads in one communicator", caller);
     return SUCCESS;
@@ -100,18 +101,21 @@ static bool is_collective(const Call *call) { return call->kind != SEND && call-
 static int check_buffers(const Call *call) {
     const char *name = kind_names[call->kind];
     int device = call->comm->device;
-    size_t reads = source_bytes(call), writes = target_bytes(call), own = call->comm->rank * chunk_bytes(call);
+    size_t reads = source_bytes(call), writes = target_bytes(call),
+           own = call->comm->rank * chunk_bytes(call);
     if ((reads && memory_device(call->source, reads) != device) ||
         (writes && memory_device(call->target, writes) != device))
         return FORBID("%s: a buffer is not live memory on the communicator's device %d", name, device);
-    bool overlap = reads && writes && call->source < call->target + writes && call->target < call->source + reads;
+    bool overlap =
+        reads && writes && call->source < call->target + writes && call->target < call->source + reads;
     bool in_place = call->source + (call->kind == REDUCE_SCATTER ? own : 0) ==
                     call->target + (call->kind == ALL_GATHER ? own : 0);
     return overlap && !in_place ? FORBID("%s: the buffers overlap and are not in place", name) : SUCCESS;
 }
 
 static Transfer transfer_of(const Call *call, bool sending, int peer, const char *bytes, size_t length) {
-    Transfer transfer = {sending, peer, (char *)bytes, length, {"", call->count, call->type, call->reduction}};
+    Transfer transfer = {
+        sending, peer, (char *)bytes, length, {"", call->count, call->type, call->reduction}};
     strcpy(transfer.signature.name, kind_names[call->kind]);
     transfer.signature.root = is_collective(call) ? call->root : 0;
     return transfer;
@@ -152,7 +156,9 @@ static void run_batch(void *argument) {
         if (check_buffers(call) != SUCCESS) abort();
         bool sending = call->kind == SEND;
         if (is_collective(call)) good &= run_collective(call);
-        else transfers[count++] = transfer_of(call, sending, call->root, sending ? call->source : call->target, chunk_bytes(call));
+        else
+            transfers[count++] = transfer_of(call, sending, call->root, sending ? call->source : call->target,
+                                             chunk_bytes(call));
     }
     if (count) good &= run_transfers(comm->wire, comm->rank, transfers, count, &comm->aborted);
     for (Call *call = batch->calls; !good && call < batch->calls + batch->count; call++)
@@ -200,7 +206,9 @@ static void check_balance(void *unused) {
     if (group.depth) violation("a thread ended inside ncclGroupStart");
 }
 
-__attribute__((constructor)) static void watch_threads(void) { pthread_key_create(&thread_end, check_balance); }
+__attribute__((constructor)) static void watch_threads(void) {
+    pthread_key_create(&thread_end, check_balance);
+}
 __attribute__((destructor)) static void check_main_thread(void) { check_balance(NULL); }
 
 int ncclGroupStart(void) {
@@ -226,12 +234,15 @@ static int check_call(const Call *call) {
     const char *name = kind_names[call->kind];
     const Call *first = group.batch.count ? group.batch.calls : call;
     if (call->type < 0 || call->type >= TYPES) return FORBID("%s: no such type %d", name, call->type);
-    if (call->reduction < 0 || call->reduction >= REDUCTIONS) return FORBID("%s: no such op %d", name, call->reduction);
-    if (call->root < 0 || call->root >= call->comm->size) return FORBID("%s: no such rank %d", name, call->root);
+    if (call->reduction < 0 || call->reduction >= REDUCTIONS)
+        return FORBID("%s: no such op %d", name, call->reduction);
+    if (call->root < 0 || call->root >= call->comm->size)
+        return FORBID("%s: no such rank %d", name, call->root);
     if (bind_context() != call->comm->device) return FORBID("%s: the wrong device is current", name);
     Stream *stream = resolve_stream(call->stream, name);
     if (!stream) return CUDA_ERROR;
-    if (stream_device(stream) != call->comm->device) return FORBID("%s: the stream is on the wrong device", name);
+    if (stream_device(stream) != call->comm->device)
+        return FORBID("%s: the stream is on the wrong device", name);
     if (call->comm != first->comm || call->stream != first->stream || group.batch.count == MAX_CALLS)
         return FORBID("%s: the stand-in takes one communicator and one stream in a group", name);
     return check_buffers(call);
@@ -250,15 +261,18 @@ static int submit(Call call) {
     return status != SUCCESS ? status : launched;
 }
 
-int ncclAllReduce(const void *source, void *target, size_t count, int type, int op, Comm *comm, void *stream) {
+int ncclAllReduce(const void *source, void *target, size_t count, int type, int op, Comm *comm,
+                  void *stream) {
     return submit((Call){ALL_REDUCE, source, target, count, type, op, 0, comm, stream});
 }
 
-int ncclReduce(const void *source, void *target, size_t count, int type, int op, int root, Comm *comm, void *stream) {
+int ncclReduce(const void *source, void *target, size_t count, int type, int op, int root, Comm *comm,
+               void *stream) {
     return submit((Call){REDUCE, source, target, count, type, op, root, comm, stream});
 }
 
-int ncclBroadcast(const void *source, void *target, size_t count, int type, int root, Comm *comm, void *stream) {
+int ncclBroadcast(const void *source, void *target, size_t count, int type, int root, Comm *comm,
+                  void *stream) {
     return submit((Call){BROADCAST, source, target, count, type, SUM, root, comm, stream});
 }
 
@@ -270,7 +284,8 @@ int ncclAllGather(const void *source, void *target, size_t count, int type, Comm
     return submit((Call){ALL_GATHER, source, target, count, type, SUM, 0, comm, stream});
 }
 
-int ncclReduceScatter(const void *source, void *target, size_t count, int type, int op, Comm *comm, void *stream) {
+int ncclReduceScatter(const void *source, void *target, size_t count, int type, int op, Comm *comm,
+                      void *stream) {
     return submit((Call){REDUCE_SCATTER, source, target, count, type, op, 0, comm, stream});
 }
 
@@ -390,7 +405,9 @@ int ncclCommUserRank(Comm *comm, int *rank) { return read_field(comm, &comm->ran
 int ncclCommInitAll(void) { return FORBID("the stand-in has no ncclCommInitAll"); }
 int ncclCommSplit(void) { return FORBID("the stand-in has no ncclCommSplit"); }
 
-const char *ncclGetErrorString(int code) { return code == REMOTE_ERROR ? "remote process exited" : "stand-in error"; }
+const char *ncclGetErrorString(int code) {
+    return code == REMOTE_ERROR ? "remote process exited" : "stand-in error";
+}
 const char *ncclGetLastError(Comm *unused) { return last_error; }
 
 int standinCommunicators(void) { return live_comms; }

@@ -32,29 +32,29 @@ static uint16_t narrow(double value, int fraction_bits) {
     return sign | (((exponent + bias - 1) << fraction_bits) + significand);
 }
 
-#define REDUCE_INTEGERS(T)                                                            \
-    for (size_t i = 0; i < count; i++) {                                              \
-        T total = ((const T *)inputs)[i];                                             \
-        for (int rank = 1; rank < ranks; rank++) {                                    \
-            T next = ((const T *)inputs)[rank * count + i];                           \
-            if (reduction == MAX) total = next > total ? next : total;                \
-            else if (reduction == MIN) total = next < total ? next : total;           \
-            else if (reduction == PROD) total = (uint64_t)total * (uint64_t)next;     \
-            else total = (uint64_t)total + (uint64_t)next;                            \
-        }                                                                             \
-        ((T *)output)[i] = reduction == AVG ? total / (T)ranks : total;               \
-    }                                                                                 \
+#define REDUCE_INTEGERS(T)                                                                                   \
+    for (size_t i = 0; i < count; i++) {                                                                     \
+        T total = ((const T *)inputs)[i];                                                                    \
+        for (int rank = 1; rank < ranks; rank++) {                                                           \
+            T next = ((const T *)inputs)[rank * count + i];                                                  \
+            if (reduction == MAX) total = next > total ? next : total;                                       \
+            else if (reduction == MIN) total = next < total ? next : total;                                  \
+            else if (reduction == PROD) total = (uint64_t)total * (uint64_t)next;                            \
+            else total = (uint64_t)total + (uint64_t)next;                                                   \
+        }                                                                                                    \
+        ((T *)output)[i] = reduction == AVG ? total / (T)ranks : total;                                      \
+    }                                                                                                        \
     break
 
-#define REDUCE_FLOATS(T, LOAD, STORE)                                                 \
-    for (size_t i = 0; i < count; i++) {                                              \
-        double scale = LOAD(STORE(reduction == AVG ? 1.0 / ranks : 1.0)), total = 0;  \
-        for (int rank = 0; rank < ranks; rank++) {                                    \
-            double next = LOAD(STORE(scale * LOAD(((const T *)inputs)[rank * count + i]))); \
-            total = rank == 0 ? next : LOAD(STORE(combine(total, next, reduction)));  \
-        }                                                                             \
-        ((T *)output)[i] = STORE(total);                                              \
-    }                                                                                 \
+#define REDUCE_FLOATS(T, LOAD, STORE)                                                                        \
+    for (size_t i = 0; i < count; i++) {                                                                     \
+        double scale = LOAD(STORE(reduction == AVG ? 1.0 / ranks : 1.0)), total = 0;                         \
+        for (int rank = 0; rank < ranks; rank++) {                                                           \
+            double next = LOAD(STORE(scale * LOAD(((const T *)inputs)[rank * count + i])));                  \
+            total = rank == 0 ? next : LOAD(STORE(combine(total, next, reduction)));                         \
+        }                                                                                                    \
+        ((T *)output)[i] = STORE(total);                                                                     \
+    }                                                                                                        \
     break
 
 static double combine(double a, double b, enum Reduction reduction) {
@@ -66,7 +66,8 @@ static double from_bfloat16(uint16_t bits) { return widen(bits, 7); }
 static uint16_t to_float16(double value) { return narrow(value, 10); }
 static uint16_t to_bfloat16(double value) { return narrow(value, 7); }
 
-void reduce(void *output, const void *inputs, int ranks, size_t count, enum Type type, enum Reduction reduction) {
+void reduce(void *output, const void *inputs, int ranks, size_t count, enum Type type,
+            enum Reduction reduction) {
     switch (type) {
     case INT8: REDUCE_INTEGERS(int8_t);
     case UINT8: REDUCE_INTEGERS(uint8_t);

@@ -9,4 +9,5 @@ enum Reduction { SUM, PROD, MAX, MIN, AVG, REDUCTIONS };
 size_t type_bytes(enum Type type);
 
 /* Reduces `ranks` arrays of `count` elements, which lie one after another in `inputs`. */
-void reduce(void *output, const void *inputs, int ranks, size_t count, enum Type type, enum Reduction reduction);
+void reduce(void *output, const void *inputs, int ranks, size_t count, enum Type type,
+            enum Reduction reduction);

@@ -59,8 +59,8 @@ static bool advance_receive(Wire *wire, int rank, Transfer *receive) {
     return true;
 }
 
-/* An aborted NCCL kernel skips its copies but still posts its steps, so its peers' kernels end with garbage and
- * with no error. */
+/* An aborted NCCL kernel skips its copies but still posts its steps, so its peers' kernels end with garbage
+ * and with no error. */
 static bool give_up(Wire *wire, int rank) {
     wire->members[rank].gave_up = true;
     for (int peer = 0; peer < MAX_RANKS; peer++) ring_doorbell(&wire->members[peer]);

@@ -45,6 +45,6 @@ typedef struct {
 
 void ring_doorbell(Member *member);
 
-/* Runs the transfers together, in order for each peer and direction. A send lasts until it is received. A peer
- * that is dead or never comes keeps this waiting until `aborted`. Returns whether the bytes are good. */
+/* Runs the transfers together, in order for each peer and direction. A send lasts until it is received. A
+ * peer that is dead or never comes keeps this waiting until `aborted`. Returns whether the bytes are good. */
 bool run_transfers(Wire *wire, int rank, Transfer *transfers, int count, const _Atomic bool *aborted);
