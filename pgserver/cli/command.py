@@ -68,13 +68,14 @@ async def _serve(options: argparse.Namespace) -> None:
 
 async def _run(options: argparse.Namespace, clean_up: contextlib.AsyncExitStack) -> None:
     loop = asyncio.get_running_loop()
-    access = Access(read_tokens(options.token_file) if options.token_file else None)
+    tokens = read_tokens(options.token_file) if options.token_file else None
+    access = Access(tokens, owner=None if tokens or options.allow_anonymous else os.geteuid())
     context = tls.load_context(options.tls_cert, options.tls_key) if options.tls_cert else None
     if options.listen.tls and context is None:
         raise StartError(f"to listen on {options.listen}, give --tls-cert")
     listener = bind(options.listen)
     bound, port = listener.getsockname()[:2]
-    if not (is_loopback(bound) or access.required or options.allow_anonymous):
+    if access.owner is not None and not is_loopback(bound):
         raise StartError(
             f"anybody who can reach {options.listen} could read and change every job: "
             "give --token-file, or --allow-anonymous if the network is trusted"

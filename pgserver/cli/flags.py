@@ -53,7 +53,7 @@ def _parser() -> argparse.ArgumentParser:
     for storage in STORAGES:
         storage.add_flags(parser)
     add("--token-file", metavar="FILE", help="admit only the tokens in this file; SIGHUP reads it again")
-    add("--allow-anonymous", action="store_true", help="listen beyond loopback without --token-file")
+    add("--allow-anonymous", action="store_true", help="without --token-file, serve other users and hosts")
     add("--tls-cert", metavar="FILE", help="require TLS, with this PEM chain; SIGHUP reads it again")
     add("--tls-key", metavar="FILE", help="its private key, unless that is in the same file")
     add("--log-format", type=str.lower, choices=logs.FORMATTERS, default="text", help="(default: text)")

@@ -1,6 +1,8 @@
 """The token file."""
 
 import codecs
+import itertools
+import re
 from pathlib import Path
 
 from pgserver.core.access import ADMIN, Rights, fingerprint
@@ -8,6 +10,9 @@ from pgserver.errors import StartError
 
 SHORTEST_TOKEN = 8
 _FORMS = "write `TOKEN admin` or `TOKEN job NAME...`"
+_COMMENTS = "or put # before a comment"
+# As in `Production`, `Training job tokens`, `[tokens]`, `tokens:` and `--------`.
+_TITLE = re.compile(r"\W*(?:[A-Z][a-z]{1,18}|[A-Z]{1,19})\W*|\[[A-Za-z_.-]*\]|[A-Za-z_-]*:|[-=*_~/]+")
 
 
 def read_tokens(path: str) -> dict[bytes, Rights]:
@@ -26,13 +31,13 @@ def read_tokens(path: str) -> dict[bytes, Rights]:
 
 def parse_tokens(text: str) -> dict[bytes, Rights]:
     """Rights by fingerprint. Raises ValueError."""
+    entries = [(number, words) for number, line in enumerate(text.splitlines(), 1) if (words := _words(line))]
     tokens: dict[bytes, Rights] = {}
-    for number, line in enumerate(text.splitlines(), 1):
-        words = line.replace(",", " , ").split()
-        comment = next((index for index, word in enumerate(words) if word.startswith("#")), len(words))
-        if not comment:
-            continue
-        token, *rest = words[:comment]
+    for number, (token, *rest) in entries:
+        if not rest and len(entries) > 1:
+            raise ValueError(f"line {number} has no role, and is not the only entry: {_FORMS}, {_COMMENTS}")
+        if _TITLE.fullmatch(token):
+            raise ValueError(f"line {number} reads like a title: use a random token, {_COMMENTS}")
         role, jobs = rest[0].lower() if rest else "admin", tuple(job for job in rest[1:] if job != ",")
         if (role, bool(jobs)) not in (("admin", False), ("job", True), ("jobs", True)):
             raise ValueError(f"line {number} is not understood: {_FORMS}")
@@ -44,3 +49,7 @@ def parse_tokens(text: str) -> dict[bytes, Rights]:
     if not tokens:
         raise ValueError(f"it holds no token: {_FORMS}")
     return tokens
+
+
+def _words(line: str) -> list[str]:
+    return list(itertools.takewhile(lambda word: not word.startswith("#"), line.replace(",", " , ").split()))

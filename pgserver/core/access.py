@@ -30,6 +30,10 @@ class Rights(NamedTuple):
 
 
 ADMIN = Rights(admin=True)
+OWNER_ONLY = (
+    "it serves only the user who started it: start one of your own, "
+    "or have that user give pgserver --token-file or --allow-anonymous"
+)
 
 
 def fingerprint(token: str) -> bytes:
@@ -38,10 +42,11 @@ def fingerprint(token: str) -> bytes:
 
 
 class Access:
-    """With no tokens, everybody is an admin."""
+    """With no tokens, everybody whom the connection lets in is an admin."""
 
-    def __init__(self, tokens: Mapping[bytes, Rights] | None = None) -> None:
+    def __init__(self, tokens: Mapping[bytes, Rights] | None = None, owner: int | None = None) -> None:
         self.tokens = tokens  # by fingerprint
+        self.owner = owner  # the id of the one user to let in, if it is not for everybody
 
     @property
     def required(self) -> bool:

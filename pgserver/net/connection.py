@@ -10,10 +10,12 @@ from typing import Protocol, cast
 from pgproto.address import Address
 from pgproto.errors import ProtocolError
 from pgproto.framing import LARGE, PREAMBLE
+from pgserver.core.access import Access
 from pgserver.core.counters import Counters
 from pgserver.net import tls
 from pgserver.net.connection_limits import ConnectionLimits
 from pgserver.net.conversation import Conversation
+from pgserver.net.peer_user import peer_user
 
 Accept = Callable[["Connection"], Conversation]
 
@@ -35,6 +37,7 @@ class Commits(Protocol):
 class Host(Protocol):
     """What a connection needs from the server."""
 
+    access: Access
     connections: ConnectionLimits
     counters: Counters
     tls: ssl.SSLContext | None
@@ -90,6 +93,13 @@ class Connection(asyncio.Protocol):
     def peer(self) -> str:
         where = self._transport.get_extra_info("peername")
         return Address(*where[:2]).host_and_port if where else "an unknown address"
+
+    def from_stranger(self) -> bool:
+        """Whether the daemon is its owner's alone, and this is not known to be the owner."""
+        if (owner := self._host.access.owner) is None:
+            return False
+        theirs, ours = map(self._transport.get_extra_info, ("peername", "sockname"))
+        return not (theirs and ours) or peer_user(theirs[:2], ours[:2]) != owner
 
     @property
     def secure(self) -> bool:

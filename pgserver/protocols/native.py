@@ -5,6 +5,7 @@ from pgproto.errors import Code
 from pgproto.framing import LARGE, MAGIC, PREAMBLE, Decoder, Frame, encode, encode_in_pieces
 from pgproto.limits import MAX_HELLO
 from pgproto.shape import Bounds
+from pgserver.core.access import OWNER_ONLY
 from pgserver.core.daemon import ALIVE
 from pgserver.net.connection import Connection
 from pgserver.net.conversation import Conversation
@@ -62,6 +63,8 @@ class NativeConversation(Conversation):
         server = self._server
         if server.tls is not None and not self._connection.secure:
             self._turn_away(frame, Code.AUTH, "it takes only TLS: write its address with pgcomms://")
+        elif self._connection.from_stranger():
+            self._turn_away(frame, Code.AUTH, OWNER_ONLY)
         elif self._connection.surplus:
             self._turn_away(frame, Code.LIMIT, server.connections.refusal())
         else:

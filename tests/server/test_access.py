@@ -24,7 +24,7 @@ CLEAN = "Admin-Secret admin\nTeam-Secret job One team-*\n"
         CLEAN.strip().encode(),
         CLEAN.replace("\n", "\r\n").encode("utf-8-sig"),
         CLEAN.replace("\n", "\r\n").encode("utf-16"),
-        "# tokens\n\n  Admin-Secret  \n\tTeam-Secret\u00a0JOBS One, team-*  # the team\n".encode(),
+        "# tokens\n\n  Admin-Secret  admin \n\tTeam-Secret\u00a0JOBS One, team-*  # the team\n".encode(),
         b"Admin-Secret ADMIN\nTeam-Secret Job One,team-*",
     ],
 )
@@ -38,11 +38,22 @@ def test_a_token_file_as_people_write_it(tmp_path, content):
     ("content", "complaint"),
     [
         (b"# nothing\n", "holds no token"),
-        (b"Secret\n", "line 1 is shorter"),
+        (b"secret\n", "line 1 is shorter"),
         (b"\nadmin Long-Secret\n", "line 2 is not understood"),
         (b"Long-Secret job\n", "not understood"),
         (b"Long-Secret admin one\n", "not understood"),
-        (b"Long-Secret\nLong-Secret job one\n", "earlier line"),
+        (b"Long-Secret admin\nLong-Secret job one\n", "earlier line"),
+        *(
+            (b"%s\nLong-Secret admin\n" % title, "line 1 has no role")
+            for title in (b"Production", b"[tokens]")
+        ),
+        (b"Long-Secret job one\n\nOther-Secret\n", "line 3 has no role"),
+        (b"Training job tokens\nLong-Secret admin\n", "line 1 reads like a title"),
+        (b"PRODUCTION ADMIN\nLong-Secret admin\n", "line 1 reads like a title"),
+        *(
+            (b"%s\n# Long-Secret\n" % title, "line 1 reads like")
+            for title in (b"Production", b"[tokens]", b"=" * 9)
+        ),
         (b"Long-Secret\xff", "not UTF-8"),
     ],
 )

@@ -9,7 +9,7 @@ from pgproto import messages as m
 from pgproto.errors import Code
 from pgproto.schema import Ranks
 from pgproto.text import is_ranges
-from pgserver.core.access import Rights
+from pgserver.core.access import OWNER_ONLY, Rights
 from pgserver.core.refusal import Refusal
 from pgserver.net.connection import Connection
 from pgserver.protocols.http.conversation import HttpConversation, Route
@@ -49,6 +49,8 @@ class Site:
         server = self._server
         if server.tls is not None and not conversation.connection.secure:
             raise HttpError(HTTPStatus.FORBIDDEN, "this daemon uses TLS: change the address to https://")
+        if conversation.connection.from_stranger():
+            raise HttpError(HTTPStatus.FORBIDDEN, OWNER_ONLY)
         if not (server.public or server.access.required or _is_local_name(request.host)):
             # Or any web site could read the status, by pointing a name of its own at 127.0.0.1.
             complaint = "a daemon on loopback without tokens answers only to localhost or a numeric address"

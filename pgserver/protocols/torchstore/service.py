@@ -6,8 +6,9 @@ import logging
 import re
 from collections.abc import Iterator
 
-from pgproto.address import Address, parse_address
+from pgproto.address import Address, is_loopback, parse_address
 from pgproto.errors import ProtocolError
+from pgserver.core.access import OWNER_ONLY
 from pgserver.errors import StartError
 from pgserver.net.connection import Connection
 from pgserver.net.conversation import Conversation
@@ -43,7 +44,13 @@ class TorchService(Service):
     async def start(self) -> None:
         for address in _addresses(self.options.torch_ports or "", self.server.address.host):
             listener = bind(address)
-            port = listener.getsockname()[1]
+            bound, port = listener.getsockname()[:2]
+            if self.server.access.owner is not None and not is_loopback(bound):
+                listener.close()
+                raise StartError(
+                    f"anybody who can reach {address.host_and_port} could read and change its keys: "
+                    "give --allow-anonymous if the network is trusted"
+                )
             job = f"{MAIN_JOB}-{port}"
             await self.server.listen(listener, functools.partial(self._converse, job))
             log.info("serving torch's TCPStore on %s port %d, as job %r", address.host, port, job)
@@ -56,6 +63,8 @@ class TorchService(Service):
         return self._converse(MAIN_JOB, connection)
 
     def _converse(self, job: str, connection: Connection) -> Conversation:
+        if connection.from_stranger():
+            raise ProtocolError(OWNER_ONLY)
         if connection.surplus:
             raise ProtocolError(self.server.connections.refusal())
         return TorchConversation(connection, self.server.limits, lambda: self._keyspace(job))

@@ -38,6 +38,9 @@ class Recorder:
         assert not self.closed
         self.written += b"".join(pieces)
 
+    def from_stranger(self):
+        return False
+
     def established(self):
         pass
 
