@@ -55,7 +55,7 @@ spec:
               value: 0.0.0.0:29600
             - name: PGSERVER_STATE  # the image sets it
               value: ""
-            - name: PGSERVER_ETCD  # your members
+            - name: PGSERVER_ETCD  # your members. Start them with --auto-compaction-retention
               value: http://etcd-0.etcd:2379,http://etcd-1.etcd:2379,http://etcd-2.etcd:2379
             - name: PGSERVER_TOKEN_FILE
               value: /etc/pgserver/tokens

@@ -4,6 +4,7 @@ import base64
 import contextlib
 import itertools
 import json
+import os
 import shutil
 import socket
 import subprocess
@@ -15,7 +16,7 @@ from pathlib import Path
 import pytest
 
 UNPACKED = Path(sys.prefix) / "etcd/usr/bin"  # by `make test`: installing the package would start a service
-ETCD = shutil.which("etcd") or shutil.which("etcd", path=UNPACKED)
+ETCD = os.environ.get("TEST_ETCD") or shutil.which("etcd") or shutil.which("etcd", path=UNPACKED)
 QUICK = ("--heartbeat-interval", "50", "--election-timeout", "500")
 
 needs_etcd = pytest.mark.skipif(ETCD is None, reason="etcd is not installed")
@@ -91,6 +92,16 @@ class Etcd:
         )
         with self._http.open(post, timeout=30) as response:
             return json.load(response)
+
+    def confine(self, user, prefix, password):
+        """Turn on users: root, and one who may only read and write the prefix."""
+        for name in ("root", user):
+            self.call("auth/user/add", name=name, password=password)
+            self.call("auth/role/add", name=name)
+            self.call("auth/user/grant", user=name, role=name)
+        keys = {"permType": "READWRITE", "key": encode(prefix), "range_end": encode(prefix[:-1] + "0")}
+        self.call("auth/role/grant", name=user, perm=keys)
+        self.call("auth/enable")
 
     def under(self, prefix):
         """The values of the keys that begin with it."""

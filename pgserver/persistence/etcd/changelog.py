@@ -5,6 +5,7 @@ half of the log is out of date, a commit also drops the oldest segments, and wri
 counts in them. So there is never a pause to write out the whole state.
 """
 
+import contextlib
 from collections import deque
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -14,11 +15,14 @@ from pgserver.persistence.etcd import gateway as etcd
 from pgserver.persistence.etcd import layout
 from pgserver.persistence.etcd.gateway import Gateway, Json
 from pgserver.persistence.etcd.layout import Head
+from pgserver.persistence.etcd.room import Room
 from pgserver.persistence.etcd.settings import Settings
 from pgserver.persistence.etcd.term import Term
+from pgserver.persistence.storage import StorageFull
 
 SLACK = 2**20  # by which the log may exceed twice its current records
 STEP = 2**17  # of the log, cleaned by a commit besides three times its own size
+LONG_STEP = 2**24  # cleaned when a commit is refused
 
 
 @dataclass(slots=True)
@@ -35,6 +39,7 @@ class ChangeLog:
         self._gateway = gateway
         self._settings = settings
         self._term = term
+        self._room = Room(gateway, settings, term)
         self._stamp: bytes | None = None  # what the key `head` holds
         self._segments: deque[Segment] = deque()
         self._homes: dict[bytes, Segment] = {}
@@ -55,10 +60,26 @@ class ChangeLog:
     async def append(self, batch: Mapping[bytes, bytes | None]) -> None:
         if self._ragged:
             await self._cut_off_unfinished()
-        self._ragged = True
-        dropped = self._to_drop(batch)
+        size = _size(batch)
+        freed = sum(
+            self._homes[key].current[key] for key in batch if batch[key] is None and key in self._homes
+        )
+        try:
+            await self._append(batch, self._to_drop(STEP + 3 * size), shrinking=freed > size)
+        except StorageFull:
+            # Only commits shorten the log, so deleted state would otherwise count while all are refused.
+            if not self._ragged and (dropped := self._to_drop(LONG_STEP)):
+                with contextlib.suppress(StorageFull):
+                    await self._append({}, dropped, shrinking=True)
+            raise
+
+    async def _append(
+        self, batch: Mapping[bytes, bytes | None], dropped: list[Segment], shrinking: bool
+    ) -> None:
         start = dropped[-1].end if dropped else self.head.start
         segments = list(layout.split({**await self._survivors(dropped, batch), **batch}))
+        await self._room.take(sum(_size(each) + layout.OVERHEAD for each in segments), self.head, shrinking)
+        self._ragged = True
         offsets = await self._write_segments(segments, start)
         for changes, begin, end in zip(segments, offsets, offsets[1:], strict=False):
             self._note(changes, begin, end)
@@ -66,10 +87,10 @@ class ChangeLog:
             self._segments.popleft()
         self._ragged = False
 
-    def _to_drop(self, batch: Mapping[bytes, bytes | None]) -> list[Segment]:
+    def _to_drop(self, length: int) -> list[Segment]:
         dropped: list[Segment] = []
         if self.head.end - self.head.start > 2 * self._current_size + SLACK:
-            goal = self.head.start + STEP + 3 * sum(map(layout.record_size, batch, batch.values()))
+            goal = self.head.start + length
             for segment in self._segments:
                 if segment.start >= goal and segment.current:
                     break
@@ -107,6 +128,7 @@ class ChangeLog:
         """It puts nothing, since a full etcd takes only deletions."""
         leftovers = etcd.delete(self._key(self.head.end), self._key(layout.ENDLESS))
         await self._term.write(self._settings.key("head"), self._stamp, None, [leftovers], 0)
+        self._ragged = False
 
     async def _write(self, head: Head, changes: list[Json], size: int) -> None:
         stamp = head.stamp()
@@ -129,3 +151,7 @@ class ChangeLog:
                 segment.current[key] = size = layout.record_size(key, value)
                 self._homes[key] = segment
                 self._current_size += size
+
+
+def _size(batch: Mapping[bytes, bytes | None]) -> int:
+    return sum(map(layout.record_size, batch, batch.values()))

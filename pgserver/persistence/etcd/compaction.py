@@ -1,15 +1,24 @@
-"""etcd keeps every old value until somebody compacts its history, and by default nobody does."""
+"""Compacting drops the history of every key in etcd, not only ours. So it is done only when asked for."""
 
 import logging
 from time import monotonic
 
-from pgserver.persistence.etcd.gateway import Gateway, Unavailable
+from pgserver.persistence.etcd.gateway import Compacted, Gateway, Unavailable
 from pgserver.persistence.storage import StorageFull
 
 log = logging.getLogger("pgserver")
 
 PERIOD = 300.0
 VOLUME = 2**26  # of log, which also ends a period
+
+
+async def compact(gateway: Gateway, revision: int) -> None:
+    try:
+        await gateway.call("kv/compaction", {"revision": str(revision)})
+    except Compacted:
+        pass
+    except (Unavailable, StorageFull) as error:
+        log.warning("cannot compact etcd's history: %s", error)
 
 
 class Compactor:
@@ -25,9 +34,5 @@ class Compactor:
         if self._revision is not None:
             if monotonic() - self._began < PERIOD and offset - self._offset < VOLUME:
                 return
-            try:
-                await self._gateway.call("kv/compaction", {"revision": str(self._revision)})
-            except (Unavailable, StorageFull) as error:
-                if "has been compacted" not in str(error):
-                    log.warning("cannot compact etcd's history: %s", error)
+            await compact(self._gateway, self._revision)
         self._began, self._revision, self._offset = monotonic(), revision, offset

@@ -1,8 +1,11 @@
 """Calls to etcd's JSON gateway, at whichever member answers."""
 
+import asyncio
 import base64
+import contextlib
 import json
 import os
+import re
 import ssl
 from collections.abc import Mapping
 from typing import Any, NamedTuple, Self
@@ -29,6 +32,10 @@ class Denied(Unavailable):
     """Trying again will not help until the operator has changed something."""
 
 
+class Compacted(Unavailable):
+    """The revision that was asked for is no longer in etcd's history."""
+
+
 class Entry(NamedTuple):
     key: bytes
     value: bytes
@@ -44,7 +51,10 @@ class Gateway:
         self._urls = list(settings.urls)  # the one that answered last comes first
         self._token: str | None = None
         self._patience = PATIENCE[0]
-        self._http = aiohttp.ClientSession(connector=aiohttp.TCPConnector(ssl=settings.tls or True))
+        # No timeout of aiohttp's, which takes a cancellation that comes at the same moment for its own.
+        self._http = aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(ssl=settings.tls or True), timeout=aiohttp.ClientTimeout()
+        )
 
     async def __aenter__(self) -> Self:
         return self
@@ -65,6 +75,8 @@ class Gateway:
         for url in list(self._urls):
             try:
                 reply = await self._call_as_user(url, method, request, self._patience + size / SLOWEST)
+            except Compacted:
+                raise
             except Unavailable as trouble:
                 troubles[url] = trouble
                 self._urls.sort(key=url.__eq__)
@@ -77,6 +89,20 @@ class Gateway:
             raise Denied(f"etcd denies access: {denial}")
         causes = ", ".join(f"{url}: {troubles[url]}" for url in self._settings.urls)
         raise Unavailable(f"etcd is out of reach or has no quorum ({causes})")
+
+    async def metrics(self, *names: str) -> dict[str, float]:
+        """Those that the member which answered last shows. Unlike its status, they need no root."""
+        import aiohttp
+
+        page = ""
+        with contextlib.suppress(TimeoutError, aiohttp.ClientError):
+            async with (
+                asyncio.timeout(self._patience + 1),
+                self._http.get(f"{self._urls[0]}/metrics", allow_redirects=False) as response,
+            ):
+                page = (await response.read()).decode(errors="replace")
+        found = re.findall(rf"^({'|'.join(names)}) (-?\d+(?:\.\d+)?(?:e\+\d+)?)$", page, re.MULTILINE)
+        return {name: float(value) for name, value in found}
 
     async def _call_as_user(self, url: str, method: str, request: Json, patience: float) -> Json:
         if self._settings.user is None or self._token is not None:
@@ -94,13 +120,15 @@ class Gateway:
         import aiohttp
 
         try:
-            async with self._http.post(
-                f"{url}/v3/{method}",
-                json=request,
-                headers={} if self._token is None else {"Authorization": self._token},
-                timeout=aiohttp.ClientTimeout(patience, ceil_threshold=float("inf")),
-                allow_redirects=False,
-            ) as response:
+            async with (
+                asyncio.timeout(patience),
+                self._http.post(
+                    f"{url}/v3/{method}",
+                    json=request,
+                    headers={} if self._token is None else {"Authorization": self._token},
+                    allow_redirects=False,
+                ) as response,
+            ):
                 return _parse(response.status, await response.read())
         except TimeoutError as error:
             raise Unavailable("no answer") from error
@@ -137,6 +165,8 @@ def _parse(status: int, body: bytes) -> Json:
     message = message.removeprefix("etcdserver: ")
     if "database space exceeded" in message:
         raise StorageFull("etcd has reached its space quota")
+    if "has been compacted" in message:
+        raise Compacted(message)
     if code in _DENIED or code == _INVALID or "authentication is not enabled" in message:
         raise Denied(message)
     raise Unavailable(message)

@@ -19,7 +19,7 @@ class Settings:
     urls: list[str]
     prefix: str
     lease: int
-    compact: bool = True
+    compact: bool = False
     tls: ssl.SSLContext | None = None
     user: str | None = None
     password: str = field(default="", repr=False)
@@ -44,7 +44,8 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add("--etcd-key", metavar="FILE", help="its private key, unless that is in the same file")
     add("--etcd-user", metavar="NAME", help="log in to etcd as this user")
     add("--etcd-password-file", metavar="FILE", help="with the password in this file")
-    add("--etcd-no-compaction", action="store_true", help="leave the compacting of etcd's history to others")
+    add("--etcd-compaction", action="store_true", help="compact etcd's history, that of others' keys too")
+    add("--etcd-no-compaction", action="store_true", help="leave the compacting to others, as by default")
 
 
 def from_options(options: argparse.Namespace) -> Settings:
@@ -57,7 +58,7 @@ def from_options(options: argparse.Namespace) -> Settings:
         options.etcd,
         options.etcd_prefix.removesuffix("/") + "/",
         options.etcd_lease,
-        not options.etcd_no_compaction,
+        options.etcd_compaction and not options.etcd_no_compaction,
         _tls_context(options),
         options.etcd_user,
         _read_password(options.etcd_password_file) if options.etcd_user else "",

@@ -90,8 +90,8 @@ class Term:
         return int(reply["header"]["revision"])
 
     async def insist(self, call: Callable[[], Awaitable[T]]) -> T:
-        """Repeat the call until etcd answers. Use it inside `lasting`."""
-        while True:
+        """Repeat the call until etcd answers, or the term has ended. Use it inside `lasting`."""
+        while self.ended is None:  # `lasting` cancels only once, and the request may swallow that
             try:
                 return await call()
             except etcd.Denied as denial:
@@ -99,6 +99,7 @@ class Term:
                 raise
             except Unavailable:
                 await asyncio.sleep(RETRY)
+        raise Superseded(self.ended)
 
     def _check(self, holder: bytes | None) -> None:
         if holder != self._claim:

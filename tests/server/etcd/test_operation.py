@@ -73,13 +73,7 @@ async def test_tls_client_certificates_and_a_user_confined_to_the_prefix(tmp_pat
     (password := tmp_path / "password").write_text("pässword\n")
     tls = ["--cert-file", pem, "--key-file", pem, "--trusted-ca-file", ca, "--client-cert-auth"]
     with Etcd(tmp_path, 1, [*QUICK, *tls, "--bcrypt-cost", "4"], context) as etcd:
-        for name in ("root", "daemon"):
-            etcd.call("auth/user/add", name=name, password="pässword")
-            etcd.call("auth/role/add", name=name)
-            etcd.call("auth/user/grant", user=name, role=name)
-        keys = {"permType": "READWRITE", "key": encode("/pgcomm/"), "range_end": encode("/pgcomm0")}
-        etcd.call("auth/role/grant", name="daemon", perm=keys)
-        etcd.call("auth/enable")
+        etcd.confine("daemon", "/pgcomm/", "pässword")
         secure = ["--etcd", etcd.url, "--etcd-ca", ca, "--etcd-cert", pem]
         login = ["--etcd-user", "daemon", "--etcd-password-file", password]
         with Daemon(*secure, *login) as daemon:
@@ -105,8 +99,11 @@ async def test_a_full_etcd_refuses_writes_serves_reads_and_recovers(tmp_path):
     with Etcd(tmp_path, 1, [*QUICK, *quota]) as etcd, Daemon("--etcd", etcd.url) as daemon:
         async with pgcomm.connect(daemon.url, job="job", timeout=60) as store:
             await store.set("k", b"kept")
-            with pytest.raises(pgcomm.LimitError, match="space quota"):
-                await store.set("large", os.urandom(32 * 2**20))
+            with pytest.raises(OSError):  # somebody else fills it
+                while True:
+                    etcd.call("kv/put", key=encode("theirs"), value=encode(os.urandom(2**18)))
+            with pytest.raises(pgcomm.LimitError, match="etcd has reached its space quota"):
+                await store.set("large", os.urandom(2**16))
             assert [await store.peek("k"), await store.peek("large")] == [b"kept", None]
             while not await is_taken(store.set("k", b"new")):
                 make_room(etcd)

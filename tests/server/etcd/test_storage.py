@@ -2,16 +2,21 @@
 
 import asyncio
 import contextlib
+import json
 import os
 import random
 import urllib.error
+from pathlib import Path
 
 import pytest
 
+import pgcomm
+from pgserver.cli.flags import parse_flags
 from pgserver.errors import StartError
 from pgserver.persistence.etcd import EtcdStorage, changelog, compaction, layout
-from pgserver.persistence.etcd.settings import Settings
+from pgserver.persistence.etcd.settings import Settings, from_options
 from pgserver.persistence.storage import Superseded
+from tests.support.daemon import Daemon
 from tests.support.etcd import Etcd, encode, needs_etcd, new_prefix
 from tests.support.proxy import Proxy
 
@@ -104,15 +109,30 @@ async def test_prefixes_keep_apart_though_one_begins_like_the_other(etcd):
         assert [await each.snapshot() for each in (first, second)] == [{b"k": b"first"}, {b"k": b"second"}]
 
 
-@pytest.mark.parametrize("compact", [True, False])
-async def test_history_is_compacted_unless_that_is_left_to_others(etcd, prefix, monkeypatch, compact):
+@pytest.mark.parametrize(
+    ("flags", "compacted"),
+    [("", False), ("--etcd-compaction", True), ("--etcd-compaction --etcd-no-compaction", False)],
+)
+async def test_history_is_compacted_only_when_asked_for(etcd, prefix, monkeypatch, flags, compacted):
     monkeypatch.setattr(compaction, "VOLUME", 2000)
     before = etcd.revision()
+    compact = from_options(parse_flags(["--etcd", etcd.url, *flags.split()], {})).compact
     async with opened(etcd.urls, prefix, compact=compact) as (storage, _):
         for _ in range(10):
             await storage.commit({b"k": bytes(500)})
-    with pytest.raises(urllib.error.HTTPError) if compact else contextlib.nullcontext():
+    with pytest.raises(urllib.error.HTTPError) if compacted else contextlib.nullcontext():
         etcd.call("kv/range", key=encode(prefix), revision=before)
+
+
+async def test_what_the_first_release_stored_opens_whole_and_takes_more(etcd, prefix):
+    stored = json.loads(Path(__file__).with_name("layout-1.json").read_text())
+    for name, value in stored.items():
+        etcd.call("kv/put", key=encode(prefix + name), value=value)
+    with Daemon("--etcd", etcd.url, "--etcd-prefix", prefix) as daemon:
+        async with pgcomm.connect(daemon.url, job="old", timeout=60) as store:
+            assert await store.keys() == ["count", "text"]
+            assert [await store.get("text"), await store.add("count", 1)] == [b"second", 42]
+            assert [await store.pop("queue"), await store.pop("queue")] == [b"a", b"b"]
 
 
 @pytest.mark.parametrize(
