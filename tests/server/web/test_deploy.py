@@ -5,6 +5,8 @@ import json
 import os
 import re
 import shutil
+import socket
+import ssl
 import subprocess
 import sys
 
@@ -12,7 +14,8 @@ import pytest
 import yaml
 from kubernetes_validate import validate
 
-from tests.client.cli.commands import REPOSITORY, Command
+import pgcomm
+from tests.client.cli.commands import REPOSITORY, Command, run, write_script
 from tests.server.web.browsing import ADMIN, TOKEN_FILE, fetch
 from tests.support.daemon import Daemon
 
@@ -90,3 +93,45 @@ def test_the_health_check_of_the_image(daemon):
     (command,) = re.findall(r"(?m)^HEALTHCHECK CMD (.*)$", (DEPLOY / "Dockerfile").read_text())
     arguments = json.loads(command.replace("29600", str(daemon.port)))[1:]
     subprocess.run([sys.executable, *arguments], check=True)
+
+
+def recipe(clue):
+    blocks = re.findall(r"```sh\n(.*?)```", (REPOSITORY / "docs/deploy.md").read_text(), re.DOTALL)
+    (found,) = (block for block in blocks if clue in block)
+    return found
+
+
+@pytest.mark.parametrize("umask", ["022", "077"])
+def test_the_systemd_recipe_in_one_shell_leaves_what_the_service_can_read(tmp_path, umask):
+    for folder in ("bin", "home", "clone/deploy", "etc/systemd/system"):
+        (tmp_path / folder).mkdir(parents=True)
+    shutil.copy(DEPLOY / "pgserver.service", tmp_path / "clone/deploy")
+    venv = 'mkdir -p "$3/bin" && ln -s "$(command -v touch)" "$3/bin/pip"'
+    for name, script in {"python3": venv, "useradd": "", "systemctl": ""}.items():
+        write_script(tmp_path / "bin", f"#!/bin/sh\n{script}", name).chmod(0o755)
+    typed = recipe("openssl rand") + recipe("systemctl enable")
+    typed = re.sub(" /(opt|etc)/", rf" {tmp_path}/\1/", typed).replace("-g pgserver", f"-g {os.getgid()}")
+    env = {"HOME": str(tmp_path / "home"), "PATH": f"{tmp_path}/bin:{os.environ['PATH']}"}
+    typed = f"umask {umask}\n" + typed.replace("pip install .", "pip .")
+    run("sh", "-ec", typed, env=env, cwd=tmp_path / "clone")
+
+    wanted = {"opt/pgcomm": 0o755, "etc/pgserver": 0o755, "etc/pgserver/tokens": 0o640}
+    wanted["home/pgserver-tokens"] = 0o600
+    assert {name: (tmp_path / name).stat().st_mode & 0o777 for name in wanted} == wanted
+    assert os.listdir(tmp_path / "clone") == ["deploy"]
+
+
+async def test_the_tls_recipe_passes_strict_checks_and_serves_a_standby(tmp_path, monkeypatch):
+    run("sh", "-ec", recipe("openssl req"), env={"HOME": str(tmp_path)})
+    made = tmp_path / "pgserver-tls"
+    strict = ssl.create_default_context(cafile=made / "ca.pem")
+    strict.verify_flags |= ssl.VERIFY_X509_STRICT  # as from Python 3.13
+    monkeypatch.setenv("PGCOMM_TLS_CA", str(made / "ca.pem"))
+    with Daemon("--tls-cert", made / "daemon.pem", "--tls-key", made / "daemon.key") as daemon:
+        with socket.create_connection((daemon.host, daemon.port)) as plain:
+            strict.wrap_socket(plain, server_hostname="head").close()
+        with socket.socket() as down:
+            down.bind(("127.0.0.1", 0))
+            both = f"pgcomms://127.0.0.1:{down.getsockname()[1]},127.0.0.1:{daemon.port}"
+            async with pgcomm.connect(both, job="job", timeout=30) as store:
+                assert await store.add("n", 1) == 1
