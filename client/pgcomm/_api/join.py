@@ -49,7 +49,6 @@ def join(
                 f"min_size is {least} and max_size is {most}: it needs 1 <= min_size <= max_size"
             )
     target = settings.target(url, job, token, liveness)
-    transport_setting()
     terms = Terms(
         short_name(name, "name"),
         rank,
@@ -60,6 +59,11 @@ def join(
         seconds(timeout, "timeout"),
         seconds(join_timeout, "join_timeout"),
     )
+    return join_on(target, terms)
+
+
+def join_on(target: settings.Target, terms: Terms) -> Opening[Group]:
+    transport_setting()
     caller_loop = asyncio._get_running_loop()
 
     async def enter() -> Group:

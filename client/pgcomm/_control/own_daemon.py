@@ -6,6 +6,7 @@ import signal
 import sys
 from collections.abc import Iterator
 
+from pgcomm._base.settings import Target
 from pgproto.address import Address, parse_address
 
 COMMAND = (sys.executable, "-P", "-m", "pgserver")
@@ -13,6 +14,12 @@ ON_LOOPBACK = ("--listen", "127.0.0.1:0")
 START_TIMEOUT = 60.0
 
 _GREETING = b"pgserver listening on "
+
+
+class PrivateTarget(Target):
+    """A daemon that listened before its clients heard of it, and that nobody starts again."""
+
+    __slots__ = ()
 
 
 def environment() -> dict[str, str]:

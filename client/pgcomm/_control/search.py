@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from pgcomm._base.settings import Target
 from pgcomm._control.connection import Connection
+from pgcomm._control.own_daemon import PrivateTarget
 from pgcomm._runtime import sockets
 from pgproto import messages as m
 from pgproto.address import Address
@@ -17,6 +18,11 @@ BACKOFF = (0.02, 1.0)  # between attempts at one address: the first pause and th
 HEAD_START = 0.5  # of a silent address on the next. Two hellos to one daemon would cut each other off
 # The global generator is the application's, and often seeded alike on all ranks.
 jitter = random.SystemRandom()
+
+_GONE = (
+    ". It was this job's private daemon, which exits once the other ranks have gone. "
+    "If this rank was frozen or cut off, they took it for dead"
+)
 
 
 class Found(NamedTuple):
@@ -42,7 +48,10 @@ class Search:
         return "; nor at ".join(f"{address}: {trouble}" for address, trouble in self.troubles.items())
 
     async def find(self, addresses: Sequence[Address]) -> Found:
-        """Waits for ever. Raises ProtocolError if a new client meets something that is no daemon."""
+        """Waits for ever, unless it raises ProtocolError.
+
+        That is when a new client meets something that is no daemon, or a private daemon has gone.
+        """
         loop = asyncio.get_running_loop()
         attempts: list[asyncio.Task[Found]] = []
         winner = None
@@ -80,6 +89,9 @@ class Search:
             self.troubles[address] = sockets.describe(error)
             if isinstance(error, ProtocolError) and new_client:
                 raise
+            if isinstance(error, ConnectionRefusedError) and isinstance(self._target, PrivateTarget):
+                self.troubles[address] += _GONE
+                raise ProtocolError(self.troubles[address]) from None
             return None
         # A new client is told of a limit at once. One that has work under way waits for its place.
         passing = (Code.UNAVAILABLE,) if new_client else (Code.UNAVAILABLE, Code.LIMIT)

@@ -10,18 +10,18 @@ import os
 import secrets
 import socket
 import time
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, astuple, dataclass
 from datetime import timedelta
 
 import torch.distributed as dist
 
 from pgcomm._api.group import Group
-from pgcomm._api.join import join
+from pgcomm._api.join import join_on
 from pgcomm._base import launchers, settings
 from pgcomm._base.errors import Error, GroupTimeout
 from pgcomm._base.log import log
 from pgcomm._control import own_daemon
-from pgcomm._membership.membership import PROGRESS_EVERY
+from pgcomm._membership.membership import PROGRESS_EVERY, Terms
 from pgcomm._runtime import sockets
 from pgcomm._transport.listener import _machine
 from pgcomm.torch import _private_daemon
@@ -55,18 +55,11 @@ def join_through(store: dist.Store, rank: int, size: int, timeout: float, livene
         raise GroupTimeout(printable(invitation.failure), invitation.absent or [])
     url, token = (invitation.url, invitation.token) if invitation.private or not shared else shared
     name = f"torch-{attempt}"
-    group = join(
-        url,
-        job=invitation.job,
-        name=name,
-        rank=rank,
-        size=size,
-        run_id=name,
-        token=token,
-        timeout=timeout,
-        join_timeout=timeout,
-        liveness=liveness,
-    ).wait()
+    target = settings.target(url, invitation.job, token, liveness)
+    if invitation.private:
+        target = own_daemon.PrivateTarget(*astuple(target))
+    terms = Terms(name, rank, size, size, run_id=name, settle=0.0, timeout=timeout, join_timeout=timeout)
+    group = join_on(target, terms).wait()
     if rank == 0:
         with contextlib.suppress(dist.DistError, NotImplementedError):  # its host may be gone by now
             store.delete_key(f"{attempt}/invitation")

@@ -1,20 +1,24 @@
 """A daemon for one process group. It exits by itself once the last rank has gone."""
 
 import secrets
-import select
+import selectors
 import subprocess
+import sys
 import tempfile
 import threading
+from pathlib import Path
 
 from pgcomm._base.errors import ServerError
 from pgcomm._control import own_daemon
 from pgproto.address import Address
 from pgproto.text import printable
 
+_MAIN = str(Path(__file__).with_name("_daemon_main.py"))
+
 
 def start(advertised: str | None) -> tuple[str, str | None]:
     """Its URL and token. With a host name or address to advertise, it listens on every interface."""
-    command = [*own_daemon.COMMAND, "--exit-when-unused"]
+    command = [sys.executable, "-P", _MAIN, "pgserver", "--exit-when-unused"]
     if advertised is None:
         return str(_run([*command, *own_daemon.ON_LOOPBACK])), None
     token = secrets.token_hex(16)
@@ -27,18 +31,20 @@ def start(advertised: str | None) -> tuple[str, str | None]:
 
 def _run(command: list[str]) -> Address:
     with tempfile.TemporaryFile() as log:
-        daemon = subprocess.Popen(
-            command,
-            env=own_daemon.environment(),
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=log,
-            # It must outlive this rank, in order to tell the others what became of it.
-            start_new_session=True,
-        )
+        with own_daemon.shielded():
+            daemon = subprocess.Popen(
+                command,
+                env=own_daemon.environment(),
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=log,
+                # It must outlive this rank, in order to tell the others what became of it.
+                start_new_session=True,
+            )
         assert daemon.stdout is not None
-        with daemon.stdout:
-            ready, _, _ = select.select([daemon.stdout], [], [], own_daemon.START_TIMEOUT)
+        with daemon.stdout, selectors.PollSelector() as selector:
+            selector.register(daemon.stdout, selectors.EVENT_READ)
+            ready = selector.select(own_daemon.START_TIMEOUT)
             address = own_daemon.address_in(daemon.stdout.readline()) if ready else None
         if address is None:
             daemon.kill()
