@@ -6,9 +6,10 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from pgcomm._base.settings import Target
-from pgcomm._control.connection import Connection
+from pgcomm._control.connection import Connection, Receiver
 from pgcomm._control.own_daemon import PrivateTarget
 from pgcomm._runtime import sockets
+from pgcomm._runtime.background import Background
 from pgproto import messages as m
 from pgproto.address import Address
 from pgproto.errors import Code, ProtocolError
@@ -37,12 +38,13 @@ class Search:
     """Each address is tried on its own schedule, so that a frozen daemon or a lost host holds up no other."""
 
     def __init__(
-        self, target: Target, hello: Callable[[], m.Hello], receive: Callable[[int, m.Message], None]
+        self, background: Background, target: Target, hello: Callable[[], m.Hello], receiver: Receiver
     ) -> None:
         self.troubles = dict.fromkeys(target.addresses, "no answer")
+        self._background = background
         self._target = target
         self._hello = hello
-        self._receive = receive
+        self._receiver = receiver
 
     def __str__(self) -> str:
         return "; nor at ".join(f"{address}: {trouble}" for address, trouble in self.troubles.items())
@@ -81,7 +83,7 @@ class Search:
         return found
 
     async def _try(self, address: Address) -> Found | None:
-        connection, hello = Connection(self._receive), self._hello()
+        connection, hello = Connection(self._background, self._receiver), self._hello()
         new_client = hello.instance is None
         try:
             greeting = await connection.open(address, hello, self._target.trusted)

@@ -1,44 +1,46 @@
-"""A client's standing with the daemon, kept across reconnects. It lives on the background thread."""
+"""A client's standing with the daemon, kept across reconnects."""
 
 import asyncio
+import contextlib
+import itertools
 import math
 import os
+from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass
 from time import monotonic
 from typing import Any, TypeVar
 
-from pgcomm._base.errors import Error, LimitError, ServerError, from_ending, from_refusal, restate
+from pgcomm._base.errors import Error, LimitError, ServerError, from_refusal, restate
 from pgcomm._base.log import log
 from pgcomm._base.settings import Target
 from pgcomm._control.connection import HELLO_ID, Connection
+from pgcomm._control.request import Pending, Reply, Request, interpret
 from pgcomm._control.search import BACKOFF, Found, Search, jitter
-from pgcomm._runtime import sockets
+from pgcomm._runtime import fork, sockets
 from pgcomm._runtime.background import Background
+from pgcomm._runtime.work import Work, failed
 from pgproto import messages as m
 from pgproto.address import Address
 from pgproto.errors import ProtocolError
 from pgproto.framing import encode
+
+__all__ = ["GRACE", "Request", "Session", "wait_for"]
 
 M = TypeVar("M", bound=m.Message)
 
 GRACE = 2.0  # for the daemon to confirm a withdrawal or a goodbye
 SUSPICION = 1.0  # silence after which a client with standbys sends a heartbeat, and then looks for them
 MOST_PENDING = 50_000  # request ids in a hello, which has a limit on its size
-
-
-@dataclass(slots=True)
-class Request:
-    id: int
-    frame: bytes
-    once: bool
-    reply: asyncio.Future[m.Message | Error]
-    withdrawn: bool = False
-    abandoned: bool = False  # nobody wants its reply, so it is not sent again
+ACKNOWLEDGE_AFTER = 32  # replies
 
 
 class Session:
-    """Requests that have no reply are sent again on each new connection; the daemon acts on each once."""
+    """Requests that have no reply are sent again on each new connection; the daemon acts on each once.
+
+    It lives on the background thread, but for `ask` and what that calls. Those take no lock, because a
+    signal handler could wait for the background thread while it is held. So what they share with that
+    thread changes only in single steps, and is copied before a loop over it.
+    """
 
     welcome: m.Welcome
 
@@ -51,11 +53,11 @@ class Session:
         self.on_failure: Callable[[Error], None] = lambda error: None
         self.background = Background.acquire()
         self._id = os.urandom(16)
-        self._issued = HELLO_ID
-        self._pending: dict[int, Request] = {}
-        self._to_acknowledge: list[int] = []
+        self._request_ids = itertools.count(HELLO_ID + 1)
+        self._pending: dict[int, Pending] = {}
+        self._to_acknowledge: deque[int] = deque()
         self._connection: Connection | None = None
-        self._search = Search(target, self._hello, self._receive)
+        self._search = Search(self.background, target, self._hello, self)
         self._opened: asyncio.Future[None] = self.background.loop.create_future()
         self._closed = self._set_ephemeral = False
         self._keeper = self.background.spawn(self._keep_connected())
@@ -92,23 +94,55 @@ class Session:
             self._connection.write(encode(0, message))
 
     def send(self, message: m.Message) -> Request:
-        request_id = self._issued = self._issued + 1
-        frame = encode(request_id, message)
-        self._set_ephemeral |= getattr(message, "ephemeral", False)
-        request = Request(request_id, frame, message.once, self.background.loop.create_future())
-        if self.failure is not None:
-            request.reply.set_result(restate(self.failure))
-        elif len(frame) - 4 > self.welcome.max_frame:
-            limit = self.welcome.max_frame
-            complaint = (
-                f"this request has {len(frame)} bytes; the daemon at {self.address} takes {limit} at most"
-            )
-            request.reply.set_result(LimitError(complaint, address=self.address))
-        else:
-            self._pending[request_id] = request
-            if self._connection is not None:
-                self._connection.write(frame)
+        reply: asyncio.Future[m.Message | Error] = self.background.loop.create_future()
+        request = Request(*self._number(message), message.once, reply.set_result, False, reply)
+        if self._admit(request) and self._connection is not None:
+            self._connection.write(request.frame)
         return request
+
+    def ask(self, message: m.Message, expect: type[M]) -> Work[M]:
+        """Send a request from any thread. A thread that waits for the reply reads it itself.
+
+        It has no deadline, and cancelling it does not withdraw the request.
+        """
+        if self.background.inherited:
+            return failed(Error(fork.MESSAGE))
+        reply = Reply(self, expect)
+        request = Pending(*self._number(message), message.once, reply.settle, True)
+        try:
+            if self._admit(request) and (connection := self._connection) is not None:
+                connection.write_directly(request.id, request.frame)
+                if len(self._to_acknowledge) >= ACKNOWLEDGE_AFTER:
+                    connection.write_directly(0, encode(0, self._acknowledgement()))
+        except BaseException:  # Ctrl-C. If it has not left yet, it must not leave at a reconnect much later
+            self._pending.pop(request.id, None)
+            raise
+        return reply
+
+    def poll(self, done: Callable[[], bool], until: float) -> bool:
+        """Read replies to `ask` on this thread until `done()`. True if only the time ran out."""
+        connection = self._connection
+        return connection is not None and connection.poll(done, until)
+
+    def _number(self, message: m.Message) -> tuple[int, bytes]:
+        if getattr(message, "ephemeral", False):
+            self._set_ephemeral = True
+        request_id = next(self._request_ids)
+        return request_id, encode(request_id, message)
+
+    def _admit(self, request: Pending) -> bool:
+        """Keep it until its reply comes. False if it cannot be sent, and has its error already."""
+        if self.failure is None and len(request.frame) - 4 > (limit := self.welcome.max_frame):
+            size = len(request.frame)
+            complaint = f"this request has {size} bytes; the daemon at {self.address} takes {limit} at most"
+            request.settle(LimitError(complaint, address=self.address))
+            return False
+        self._pending[request.id] = request
+        if self.failure is None:  # only now, or `_fail` on another thread could miss the request
+            return True
+        request.settle(restate(self.failure))
+        self._pending.pop(request.id, None)
+        return False
 
     async def call(
         self, message: m.Message, expect: type[M], timeout: float, undo: Callable[[M], Request] | None = None
@@ -135,16 +169,9 @@ class Session:
         return self.outcome(request, expect)
 
     def outcome(self, request: Request, expect: type[M]) -> M:
-        match reply := request.reply.result():
-            case Error():
-                raise reply
-            case _ if isinstance(reply, expect):
-                return reply
-            case m.Refused():
-                raise from_refusal(reply, self.address)
-            case m.Ended():
-                raise from_ending(reply)
-        raise ServerError(f"the daemon at {self.address} replied with {reply.kind}", address=self.address)
+        if isinstance(outcome := interpret(request.reply.result(), expect, self.address), Error):
+            raise outcome
+        return outcome
 
     async def _withdraw(self, request: Request) -> None:
         self._mark_withdrawn(request)
@@ -175,25 +202,45 @@ class Session:
             self._pending.pop(request.id, None)  # it must not take effect long after its caller gave up
         return dealt_with
 
-    def _receive(self, request_id: int, message: m.Message) -> None:
+    def receive(self, request_id: int, message: m.Message) -> None:
         if not request_id:
             self.on_event(message)
-        elif request := self._pending.pop(request_id, None):
-            request.reply.set_result(message)
-            if request.once:
-                self._to_acknowledge.append(request_id)
-                if len(self._to_acknowledge) >= 32 or isinstance(message, m.Item):
-                    self._acknowledge()
+            return
+        request = self._pending.pop(request_id, None)
+        if request is not None:
+            request.settle(message)
+        if request is None or request.once:  # the daemon may keep the reply to an interrupted `ask` too
+            self._to_acknowledge.append(request_id)
+            if len(self._to_acknowledge) >= ACKNOWLEDGE_AFTER or isinstance(message, m.Item):
+                self._acknowledge()
+
+    def receive_directly(self, request_id: int, message: m.Message) -> bool:
+        request = self._pending.get(request_id)
+        if request is None or not request.any_thread:
+            return False
+        # In this order, an interruption leaves the request either settled or safe to send again.
+        request.settle(message)
+        self._pending.pop(request_id, None)
+        if request.once:
+            self._to_acknowledge.append(request_id)
+        return True
 
     def _acknowledge(self) -> None:
         if self._to_acknowledge:
-            self.notify(m.Ack(self._to_acknowledge))
-            self._to_acknowledge = []
+            self.notify(self._acknowledgement())
+
+    def _acknowledgement(self) -> m.Ack:
+        answered: list[int] = []
+        with contextlib.suppress(IndexError):  # two threads may be emptying the queue
+            while len(answered) < MOST_PENDING:
+                answered.append(self._to_acknowledge.popleft())
+        return m.Ack(answered)
 
     def _fail(self, error: Error, quietly: bool = False) -> None:
         self.failure = self.failure or error
-        while self._pending:
-            self._pending.popitem()[1].reply.set_result(restate(error))
+        for request in self._pending.copy().values():
+            self._pending.pop(request.id, None)
+            request.settle(restate(error))
         if not self._opened.done():
             self._opened.set_result(None)
         if not quietly:
@@ -216,7 +263,9 @@ class Session:
                 await self._use(connection, greeting)
             finally:
                 self._connection = None
-                self._pending = {key: each for key, each in self._pending.items() if not each.abandoned}
+                for request in self._pending.copy().values():
+                    if request.abandoned:
+                        del self._pending[request.id]
                 connection.abort()
                 lookout.cancel()
             self._search.troubles[address] = sockets.describe(connection.lost.result())
@@ -257,25 +306,27 @@ class Session:
 
     def _hello(self) -> m.Hello:
         target, instance = self.target, self.welcome.instance if self._opened.done() else None
-        pending = [request.id for request in self._pending.values() if request.once]
-        issued = self._issued if len(pending) <= MOST_PENDING else pending[MOST_PENDING - 1]
+        # While there is a connection, another thread may yet send a request with a lower id on that.
+        issued = 0 if self.connected else next(self._request_ids)
+        pending = sorted(request.id for request in self._pending.copy().values() if request.once)
+        if len(pending) > MOST_PENDING:
+            issued = min(issued, pending[MOST_PENDING - 1])
         return m.Hello(
             target.job, self._id, target.liveness, target.token, instance, pending[:MOST_PENDING], issued
         )
 
     async def _use(self, connection: Connection, welcome: m.Welcome) -> None:
         self.welcome, self._connection = welcome, connection
-        self._to_acknowledge = []
         if not self._opened.done():
             self.local_host, self.remote_host = connection.local_host, connection.remote_host
             self._opened.set_result(None)
         if welcome.lapsed and self._set_ephemeral:
             log.warning("the daemon did not hear from this client in time, and dropped its ephemeral keys")
-        for request in self._pending.values():
-            connection.write(request.frame)
+        unanswered = self._pending.copy().values()
+        for request in unanswered:
             if request.withdrawn:
                 self.notify(m.Withdraw(request.id))
-        connection.listen()
+        connection.listen((request.id, request.frame) for request in unanswered)
         await self._beat(connection)
 
     async def _beat(self, connection: Connection) -> None:
@@ -283,10 +334,10 @@ class Session:
         interval = min(self.target.liveness / 6, 10.0)
         beat, unanswered = None, 0
         while not connection.lost.done():
-            heard, unsent = connection.heard, connection.unsent
+            progress = connection.progress
             await wait_for(connection.lost, interval * jitter.uniform(0.8, 1.0))
             # A heartbeat may be behind a large request. While that moves, the daemon is there.
-            still = connection.heard == heard and connection.unsent >= unsent
+            still = connection.progress == progress
             unanswered = unanswered + 1 if still and beat and not beat.reply.done() else 0
             if unanswered >= 3:
                 connection.abort(TimeoutError())
