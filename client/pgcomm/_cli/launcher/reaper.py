@@ -33,7 +33,7 @@ FROM_KEYBOARD = (signal.SIGINT, signal.SIGQUIT)
 WARNINGS = (signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2, signal.SIGXCPU)
 
 # A scheduler signals processes one by one. It may reach us this long after the launcher, or before it.
-SWEEP_AFTER, SWEEP_BEFORE = 0.1, 1.0
+SWEEP_AFTER, SWEEP_BEFORE = 0.2, 1.0
 
 
 def prctl(option: int, value: int) -> None:
