@@ -34,7 +34,7 @@ lint: .venv/.installed
 	.venv/bin/clang-format --dry-run --Werror $(C_SOURCES)
 
 bench: .venv/.installed .venv/openmpi
-	.venv/bin/python benchmarks/collectives.py --survey --plot docs/performance.png
+	.venv/bin/python benchmarks/collectives.py --survey --gloo --seconds 1.5 --plot docs/performance.png
 
 # By way of the sdist, so that nothing of an earlier build gets in.
 wheel: ZIG = $(abspath $(WHEEL_VENV))/bin/python -m ziglang cc -target $(shell uname -m)-linux-gnu.2.$(GLIBC_MINOR)

@@ -2,10 +2,13 @@
 
 import json
 import sys
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
+import pgcomm
+from pgcomm._cli.bench import timing
 from pgcomm._cli.bench.workloads import DTYPES, OPERATIONS, Workload, WrongResult
 from tests.client.cli.commands import PGCOMM, REPOSITORY, Command, run
 
@@ -64,26 +67,74 @@ def test_the_check_notices_one_wrong_element_and_a_stale_result():
         w.check(1, "numpy")
 
 
-def test_the_comparison_with_gloo_and_mpich_runs(tmp_path):
-    arguments = [
-        "--ranks",
-        2,
-        "--op",
-        "all",
-        "--sizes",
-        "4K",
-        "--seconds",
-        0,
-        "--plot",
-        tmp_path / "times.png",
+class DoublingAlone(Workload):
+    """Rank 0 of two that have the same input, so that a sum needs no peer."""
+
+    def __init__(self):
+        super().__init__("all_reduce", 8, "float32", 0, 2)
+
+    def pattern(self, rank, row=0):
+        return super().pattern(0)
+
+
+async def test_a_batch_outlasts_a_sum_that_would_overflow_and_is_still_checked(url, job, monkeypatch):
+    w, made, batches = DoublingAlone(), [], []
+    monkeypatch.setattr(timing, "time", SimpleNamespace(perf_counter=lambda: len(made) * 1e-6))
+
+    async def line_up():
+        batches.append(len(made))
+
+    def contender(statement):
+        repeat = timing.loop_over(f"made.append(0); {statement}", made=made, x=w.x)
+        return [timing.Contender("numpy", repeat, line_up)]
+
+    async with pgcomm.join(url, job=job, rank=0, size=1) as g:
+        assert await timing.measure(g, w, contender("x[:] += x"), 0) == {"numpy": pytest.approx(1e-6)}
+        assert batches[-1] - batches[-2] > 9000 > w.most_calls()
+        with pytest.raises(WrongResult):
+            await timing.measure(g, w, contender("x[:] += x * (len(made) % 100 > 0)"), 0)
+
+
+def compare(*arguments):
+    """The rows of the table, by column."""
+    command = [sys.executable, REPOSITORY / "benchmarks/collectives.py", "--seconds", 0, *arguments]
+    output = run(*command, env={"RES_OPTIONS": "attempts:0"}).stdout
+    assert "Open MPI 5." in output
+    header, _, *rows = (
+        [cell.strip() for cell in line.split("|")[1:-1]] for line in output.splitlines() if line[:1] == "|"
+    )
+    return [dict(zip(header, row, strict=True)) for row in rows]
+
+
+def test_every_operation_is_compared_with_its_peer_and_with_gloo(tmp_path):
+    *arrays, objects, barrier = compare(
+        "--op", "all", "--sizes", "4K", "--gloo", "--plot", tmp_path / "a.png"
+    )
+    assert [(row["peer"], bool(row["pgcomm / gloo"])) for row in arrays] == [("Open MPI", True)] * 6
+    assert (objects["peer"], barrier["peer"]) == ("Open MPI", "uvloop round trip")
+    for row in (*arrays, objects, barrier):
+        ratio = float(row["pgcomm (µs)"].replace(",", "")) / float(row["peer (µs)"].replace(",", ""))
+        printed = row["pgcomm / peer"]
+        assert ratio < 0.11 if "/" in printed else float(printed) == pytest.approx(ratio, rel=0.06)
+    assert (tmp_path / "a.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_parts_of_the_survey_show_their_targets():
+    rows = compare("--survey", "tensor,float16,busy")
+    assert [(row["operation"], row["peer"], row["at most"].removesuffix(" (missed)")) for row in rows] == [
+        ("all_reduce, torch tensor", "Open MPI", "3"),
+        ("all_reduce, float16", "Open MPI, float32", "1.2"),
+        ("all_reduce, bfloat16", "Open MPI, float32", "1.2"),
+        ("all_reduce, callers busy", "pgcomm, awaited", "4, and under gloo"),
     ]
-    result = run(sys.executable, REPOSITORY / "benchmarks/collectives.py", *arguments)
-    header, _, *rows = (line for line in result.stdout.splitlines() if line.startswith("|"))
-    assert "pgcomm / gloo" in header
-    assert "pgcomm / MPICH" in header
-    assert len(rows) == 6
-    assert "n/a" not in result.stdout
-    assert (tmp_path / "times.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_comparison_runs_over_tcp_with_a_rank_that_has_no_partner():
+    rows = compare("--op", "send_recv,barrier", "--sizes", 8, "--ranks", 3, "--tcp")
+    assert [(row["operation"], row["ranks"]) for row in rows] == [
+        ("send_recv, TCP", "3"),
+        ("barrier, TCP", "3"),
+    ]
 
 
 def test_the_footprint_benchmark_runs():

@@ -1,77 +1,79 @@
 """Times a workload on every rank of a group, by one method for whichever libraries take part."""
 
+import math
 import statistics
+import textwrap
 import time
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import numpy as np
 
 from pgcomm import Group
-from pgcomm._cli.bench.workloads import ROOT, Workload
+from pgcomm._cli.bench.workloads import ROOT, Checked, Workload
 
 _FEWEST_ROUNDS = 5
+
+Repeat = Callable[[int], Awaitable[object]]  # makes that many calls, one after the other
 
 
 @dataclass(frozen=True)
 class Contender:
     name: str
-    repeat: Callable[[int], Awaitable[None]]  # makes that many calls, one after the other
+    repeat: Repeat
     line_up: Callable[[], Awaitable[object]]  # ends at nearly the same moment on all ranks
+    workload: Checked | None = None  # if not the one that the others share
 
 
-def pgcomm_contender(g: Group, w: Workload) -> Contender:
-    call = _bind(g, w)
+def loop_over(statement: str, /, **names: Any) -> Repeat:
+    """Compile the statement into its loop, as `timeit` does: a wrapper would cost as much as a small call."""
+    body = textwrap.indent(statement, " " * 8)
+    exec(f"async def repeat(calls):\n    for _ in range(calls):\n{body}", names)
+    return names["repeat"]  # type: ignore[no-any-return]
 
-    async def repeat(calls: int) -> None:
-        for _ in range(calls):
-            await call()
 
+def round_trip(w: Workload, send: str, receive: str) -> str:
+    if w.partner is None:
+        return "pass"
+    return f"{send}; {receive}" if w.rank < w.partner else f"{receive}; {send}"
+
+
+def pgcomm_line_up(g: Group) -> Callable[[], Awaitable[object]]:
     # A barrier goes through the daemon, so the ranks would leave it too far apart.
-    return Contender("pgcomm", repeat, partial(g.all_reduce, np.zeros(1, np.float32)))
+    return partial(g.all_reduce, np.zeros(1, np.float32))
 
 
-def _bind(g: Group, w: Workload) -> Callable[[], Awaitable[object]]:
-    x, out, partner = w.x, w.out, w.partner
+def pgcomm_statement(w: Workload) -> str:
+    at_root = w.rank == ROOT
+    following, preceding = (w.rank + 1) % w.size, (w.rank - 1) % w.size
+    return {
+        "all_reduce": "await g.all_reduce(x)",
+        "reduce": f"await g.reduce(x, {ROOT})",
+        "broadcast": f"await g.broadcast(x, {ROOT})",
+        "all_gather": "await g.all_gather(x, out=out)",
+        "gather": f"await g.gather(x, {ROOT}, out={'out' if at_root else None})",
+        "scatter": f"await g.scatter({'x' if at_root else None}, {ROOT}, out=out)",
+        "reduce_scatter": "await g.reduce_scatter(x, out=out)",
+        "all_to_all": "await g.all_to_all(x, out=out)",
+        "all_gather_v": "w.result = await g.all_gather_v(x)",
+        "all_to_all_v": "w.result = await g.all_to_all_v(rows)",
+        "send_recv": round_trip(w, f"await g.send(x, {w.partner})", f"await g.recv(out, {w.partner})"),
+        "exchange": f"await g.exchange([(x, {following})], [(out, {preceding})])",
+    }[w.op]
+
+
+def pgcomm_contender(g: Group, w: Workload, view: Callable[[Any], Any] = lambda array: array) -> Contender:
+    """`view` gives the workload's memory as another library's array."""
+    x, out = view(w.x), view(w.out)
     rows = list(x) if x.ndim == 2 else []
-
-    async def all_gather_v() -> None:
-        w.result = await g.all_gather_v(x)
-
-    async def all_to_all_v() -> None:
-        w.result = await g.all_to_all_v(rows)
-
-    async def send_recv() -> None:
-        if partner is None:
-            return
-        if g.rank < partner:
-            await g.send(x, partner)
-            await g.recv(out, partner)
-        else:
-            await g.recv(out, partner)
-            await g.send(x, partner)
-
-    following, preceding = (g.rank + 1) % g.size, (g.rank - 1) % g.size
-    calls: dict[str, Callable[[], Awaitable[object]]] = {
-        "all_reduce": partial(g.all_reduce, x),
-        "reduce": partial(g.reduce, x, root=ROOT),
-        "broadcast": partial(g.broadcast, x, root=ROOT),
-        "all_gather": partial(g.all_gather, x, out=out),
-        "gather": partial(g.gather, x, root=ROOT, out=out if g.rank == ROOT else None),
-        "scatter": partial(g.scatter, x if g.rank == ROOT else None, root=ROOT, out=out),
-        "reduce_scatter": partial(g.reduce_scatter, x, out=out),
-        "all_to_all": partial(g.all_to_all, x, out=out),
-        "all_gather_v": all_gather_v,
-        "all_to_all_v": all_to_all_v,
-        "send_recv": send_recv,
-        "exchange": partial(g.exchange, send=[(x, following)], recv=[(out, preceding)]),
-    }
-    return calls[w.op]
+    repeat = loop_over(pgcomm_statement(w), g=g, w=w, x=x, out=out, rows=rows)
+    return Contender("pgcomm", repeat, pgcomm_line_up(g))
 
 
 async def measure(
-    g: Group, w: Workload, contenders: Sequence[Contender], seconds: float, batch_seconds: float = 0.01
+    g: Group, shared: Checked, contenders: Sequence[Contender], seconds: float, batch_seconds: float = 0.01
 ) -> dict[str, float]:
     """Each contender's median seconds for one call, the same on all ranks. Every batch's result is checked.
 
@@ -84,31 +86,35 @@ async def measure(
         await g.all_reduce(values, op="max")
         return float(values[0])
 
-    async def take_turn(contender: Contender, calls: int) -> float:
+    async def take_turn(contender: Contender, seconds_per_call: float) -> float:
+        w = contender.workload or shared
+        wanted = max(1, int(batch_seconds / seconds_per_call))
+        calls = min(wanted, w.most_calls())
+        runs = wanted // calls if w.can_refill else 1
         w.reset()
         await contender.line_up()  # waits for the slowest reset, and perhaps goes to sleep
         await contender.line_up()
         start = time.perf_counter()
         await contender.repeat(calls)
+        for _ in range(runs - 1):
+            w.refill()
+            await contender.repeat(calls)
         elapsed = time.perf_counter() - start
         await contender.line_up()  # or a check here could take the core from a rank still being timed
         w.check(calls, contender.name)
-        return await largest(elapsed) / calls
+        return await largest(elapsed) / (runs * calls)
 
-    def fitting(seconds_per_call: float) -> int:
-        return max(1, min(w.most_calls(), int(batch_seconds / seconds_per_call)))
-
-    calls = {}
+    estimates = {}
     for contender in contenders:
-        cold = await take_turn(contender, 1)  # opens links and allocates
-        calls[contender.name] = fitting(await take_turn(contender, fitting(cold)))
+        cold = await take_turn(contender, math.inf)  # one call, which opens links and allocates
+        estimates[contender.name] = await take_turn(contender, await take_turn(contender, cold))
 
     samples: dict[str, list[float]] = {contender.name: [] for contender in contenders}
     order = list(contenders)
     rounds, start = 0, time.perf_counter()
     while rounds < _FEWEST_ROUNDS or await largest(time.perf_counter() - start) < seconds:
         for contender in order:
-            samples[contender.name].append(await take_turn(contender, calls[contender.name]))
+            samples[contender.name].append(await take_turn(contender, estimates[contender.name]))
         order.append(order.pop(0))
         rounds += 1
-    return {name: statistics.median(times) / w.operation.trips for name, times in samples.items()}
+    return {name: statistics.median(times) / shared.trips for name, times in samples.items()}

@@ -15,6 +15,7 @@ _PERIOD = 65521
 _LARGEST_VALUE = 3
 _MOST_CALLS = 1000
 _MOST_ROUNDING = 0.02
+_LARGEST_REFILL = 32 * 1024  # bytes
 
 DTYPES = ("float32", "float64", "float16", "bfloat16", "int8", "int32", "int64", "uint8")
 ROOT = 0
@@ -36,7 +37,7 @@ class Operation:
     row_out_for_each_rank: bool = False
     in_place: bool = False
     reduces: bool = False
-    trips: int = 1  # the time of one call is divided by this
+    trips: int = 1
 
 
 def _sum(w: "Workload", row: int = 0) -> Pattern:
@@ -94,7 +95,27 @@ def find_dtype(name: str) -> np.dtype[Any]:
     return np.dtype(name)
 
 
-class Workload:
+class Checked:
+    """What `measure` needs of a workload. As it stands, it is that of a call without a result."""
+
+    trips = 1  # the time of one call is divided by this
+    can_refill = True  # so cheaply that a timed batch can include it, and be longer than `most_calls`
+
+    def most_calls(self) -> int:
+        """How many calls in a row leave a result that can be checked."""
+        return _MOST_CALLS
+
+    def reset(self) -> None:
+        """Put all back as it was, so that a call that does nothing cannot pass the check."""
+
+    def refill(self) -> None:
+        """Put the input back as it was."""
+
+    def check(self, calls: int, library: str) -> None:
+        """Raise `WrongResult`, unless the result is that of so many calls."""
+
+
+class Workload(Checked):
     """One rank's arrays for one operation at one size.
 
     As in nccl-tests, `nbytes` is the size of the larger of the two arrays. `cupy` is that module, for arrays
@@ -114,6 +135,8 @@ class Workload:
         rows = size if operation.row_in_for_each_rank or operation.row_out_for_each_rank else 1
         self._count = count = max(1, nbytes // self.dtype.itemsize // rows)
         self.nbytes = rows * count * self.dtype.itemsize
+        self.trips = operation.trips
+        self.can_refill = cupy is None and self.nbytes <= _LARGEST_REFILL
         empty = (cupy or np).empty
         self.x: Any = empty((size, count) if operation.row_in_for_each_rank else count, self.dtype)
         self.out: Any = self.x
@@ -133,7 +156,7 @@ class Workload:
         return generator.integers(1, _LARGEST_VALUE, min(self._count, _PERIOD), endpoint=True)
 
     def most_calls(self) -> int:
-        """How many calls in a row leave a result that can be checked: an in-place sum keeps growing."""
+        """An in-place sum keeps growing."""
         if not (self.operation.reduces and self.operation.in_place) or self.size == 1:
             return _MOST_CALLS
         largest = float(self._limits().max)
@@ -142,12 +165,15 @@ class Workload:
         return max(1, min(before_overflow, before_blur, _MOST_CALLS))
 
     def reset(self) -> None:
-        """Put the arrays back as they were, so that a call that does nothing cannot pass the check."""
         if self.operation.in_place:
             self._fill(self.x, self._inputs)
         else:
             self._fill(self.out, [np.zeros_like(self._inputs[0])] * (self.out.size // self._count))
         self.result = self.out
+
+    def refill(self) -> None:
+        if self.operation.in_place:
+            self.x[...] = self._inputs[0]
 
     def check(self, calls: int, library: str) -> None:
         if calls not in self._expected:
