@@ -281,6 +281,22 @@ async def test_blocking_iteration_outlives_the_loop_in_which_it_began(url, job, 
     assert receiver.result() == 3
 
 
+def stop_after_one_array(url, job):
+    with pgcomm.blocking.subscribe(url, job=job, id="hasty") as updates:
+        say()
+        for _ in next(updates):
+            break
+        hear()
+
+
+async def test_leaving_a_blocking_iteration_passes_the_update_over_at_once(url, job, spawn, publisher):
+    receiver = spawn()
+    receiver.start(stop_after_one_array, url, job)
+    receiver.hear()
+    report = await publisher.push(dict(layers(1)))
+    assert isinstance(report.failed["hasty"], pgcomm.PeerError)
+
+
 def count_memory(url, job):
     with pgcomm.blocking.subscribe(url, job=job) as updates:
         say()
