@@ -6,11 +6,13 @@ from pgserver.persistence.sqlite import SqliteStorage
 from pgserver.persistence.storage import Storage
 from pgserver.protocols.http import HttpService
 from pgserver.protocols.native import NativeService
+from pgserver.protocols.pulse import PulseService
 from pgserver.protocols.service import Service
 from pgserver.protocols.torchstore.service import TorchService
 
 SERVICES: list[type[Service]] = [
     NativeService,
+    PulseService,
     HttpService,
     TorchService,
     IdleExit,

@@ -99,8 +99,9 @@ class Activity:
             return f"{ended}\nwaiting to form again: {self._group.holdup()[1]}"
 
         lines = [self._describe_wait(wait) for wait in self.waits[: verdicts.SHOWN]]
+        silent = self.ranks[State.SILENT]
         for ranks, one, many in (
-            (self.ranks[State.SILENT], "does not answer", "do not answer"),
+            (silent, verdicts.silence(self.members[silent[0]], self._now) if silent else "", "do not answer"),
             (
                 self.ranks[State.DISCONNECTED],
                 "is not connected to the daemon",
@@ -152,7 +153,11 @@ class Activity:
                 self.ranks[state].append(rank)
             elif session.connection is None:
                 self.ranks[State.DISCONNECTED].append(rank)
-            elif member in silent or self._now - session.heard > session.liveness / 2:
+            elif (
+                member in silent
+                or session.pulsed >= session.heard
+                or self._now - session.heard > session.liveness / 2
+            ):
                 self.ranks[State.SILENT].append(rank)
             else:
                 reachable.append(rank)
@@ -191,7 +196,8 @@ class Activity:
         excuses = {
             rank: "has not got there" for rank in late if self._now - self.members[rank].reported > STALE
         }
-        excuses |= dict.fromkeys(self.ranks[State.SILENT], "does not answer") | self.gone
+        silent = set(self.ranks[State.SILENT]).intersection(absent[: verdicts.SHOWN])
+        excuses |= {rank: verdicts.silence(self.members[rank], self._now) for rank in silent} | self.gone
         reason = verdicts.whereabouts(self.members, absent, excuses) if absent else "every rank has arrived"
         who = f"{name_ranks(wait.ranks)} {'has' if len(set(wait.ranks)) == 1 else 'have'}"
         return f"{who} waited {duration(wait.age)} in {verdicts.title(wait.step)}; {reason}"

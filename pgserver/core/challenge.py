@@ -9,11 +9,12 @@ GRACE = 2.0  # for an occupant to answer, or to come back
 
 
 class Challenge:
-    __slots__ = ("_grace", "_rivals", "alive")
+    __slots__ = ("_grace", "_rivals", "_started", "alive")
 
     def __init__(self, clock: Clock, rivals: list[Member]) -> None:
         self.alive: Member | None = None  # one that has answered
         self._rivals = rivals
+        self._started = clock.now
         # A timer and not a time, so that it does not run while the daemon is away.
         self._grace = clock.after(GRACE, lambda: None)
         for rival in rivals:
@@ -30,5 +31,5 @@ class Challenge:
         return [rival for rival in rivals if not rival.session.restored]
 
     def _note(self, rival: Member, silent: list[Member]) -> None:
-        if not silent:
+        if not silent or rival.session.pulsed > self._started:
             self.alive = rival

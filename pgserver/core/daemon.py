@@ -9,6 +9,7 @@ from pgproto import messages as m
 from pgproto.errors import Code, ProtocolError
 from pgproto.framing import Frame
 from pgproto.limits import FRAME_OVERHEAD
+from pgproto.pulse import pulse_key
 from pgproto.text import printable
 from pgserver.core import status
 from pgserver.core.access import Access, Rights, fingerprint
@@ -193,9 +194,9 @@ class Daemon:
         for answered in [each for each in session.replies if each <= message.issued and each not in pending]:
             session.forget_reply(answered)
         self.roster.attach(session, connection)
-        frame_limit = self.limits.max_frame
+        frame_limit, key = self.limits.max_frame, pulse_key(session.id)
         session.send(
-            m.Welcome(self._instance, pgproto.__version__, frame_limit, self._public, session.lapsed),
+            m.Welcome(self._instance, pgproto.__version__, frame_limit, self._public, session.lapsed, key),
             request_id,
         )
         if session.lapsed:

@@ -273,7 +273,7 @@ class Generation:
             absent = verdicts.absent_from(self.members, step)
             needed = set(parse_ranges(step.ranks, len(self.members)))
             mute = {
-                each.rank: "does not answer"
+                each.rank: verdicts.silence(each, self._clock.now)
                 for each in silent
                 if each.rank is not None and each.rank in needed
             }

@@ -4,6 +4,7 @@ from collections import deque
 
 from pgproto import messages as m
 from pgproto.errors import Cause, Code
+from pgproto.pulse import pulse_key
 from pgproto.text import duration
 from pgserver.core.context import Context
 from pgserver.core.job import Job
@@ -20,6 +21,7 @@ class Roster:
     def __init__(self, context: Context, outbox: deque[Output]) -> None:
         self.jobs: dict[str, Job] = {}
         self.sessions: dict[bytes, Session] = {}
+        self.by_pulse_key: dict[bytes, Session] = {}
         self.connections: dict[Peer, Session] = {}
         self._context = context
         self._clock = context.clock
@@ -43,7 +45,7 @@ class Roster:
         job = self.job(name)
         session = Session(session_id, name, liveness, job.quota, self._context.journal, self._outbox)
         session.heard = self._clock.now
-        self.sessions[session_id] = session
+        self.sessions[session_id] = self.by_pulse_key[pulse_key(session_id)] = session
         job.sessions[session] = None
         self._finished.pop(name, None)
         return session
@@ -102,7 +104,7 @@ class Roster:
 
     def _remove(self, job: Job, session: Session) -> None:
         self.hang_up(session)
-        del self.sessions[session.id]
+        del self.sessions[session.id], self.by_pulse_key[pulse_key(session.id)]
         job.remove(session)
         session.end()
 

@@ -36,6 +36,7 @@ class Session:
         "lease",
         "liveness",
         "local",
+        "pulsed",
         "quota",
         "replies",
         "restored",
@@ -64,6 +65,7 @@ class Session:
         self.restored = False  # read from storage, and not heard from since
         self.connection: Peer | None = None
         self.heard = 0.0
+        self.pulsed = -1.0  # equal to `heard` if a pulse was its last sign of life
         self.lapsed = False
         self.lease: Timer | None = None
         self.replies: dict[int, Message] = {}

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from pgproto import messages as m
 from pgproto.errors import Cause
+from pgproto.pulse import LONGEST_PERIOD
 from pgproto.schema import Ranks
 from pgproto.text import name_ranks, parse_ranges, printable, ranges
 from pgserver.core.member import Member
@@ -55,6 +56,13 @@ def whereabouts(members: Sequence[Member], ranks: Sequence[int], gone: Mapping[i
     if len(ranks) > SHOWN:
         sentences.append(f"also absent: {name_ranks(ranks[SHOWN:])}")
     return "; ".join(sentences)
+
+
+def silence(member: Member, now: float) -> str:
+    """What to say of a member that was asked for a report, and gave none."""
+    session = member.session
+    blocked = session.pulsed >= max(session.heard, now - 2 * LONGEST_PERIOD)
+    return "does not answer" + (" (it is alive, but a call holds its GIL)" if blocked else "")
 
 
 def _doing(member: Member) -> str:

@@ -51,6 +51,7 @@ class Welcome(Message):
     max_frame: int
     public: bool = False
     lapsed: bool = False
+    pulse: bytes | None = field(default=None, repr=False)
 
 
 @dataclass(slots=True)

@@ -8,7 +8,7 @@ STEP = m.Step("lane", 7, {"operation": "all_reduce"}, "train.py:9", 1.5, "0-3")
 
 EXAMPLES = [
     m.Hello("job", b"S" * 16, 30.0, "token", "instance", [5, 6], 8),
-    m.Welcome("instance", "0.1.0", 1024, True, True),
+    m.Welcome("instance", "0.1.0", 1024, True, True, b"key"),
     m.Heartbeat(),
     m.Ack([5, 6]),
     m.Withdraw(5),

@@ -55,6 +55,7 @@ class Connection:
         self.progress = 0  # grows when bytes arrive, and when bytes leave that had to wait for room
         self.lost: asyncio.Future[Exception] = background.loop.create_future()
         self.local_host = self.remote_host = ""
+        self.remote_end = ("", "")  # the numeric host, with any IPv6 zone, and the port
         self._background = background
         self._receiver = receiver
         self._greeting: asyncio.Future[m.Message] = background.loop.create_future()
@@ -79,6 +80,9 @@ class Connection:
         sock = self._socket = await sockets.dial(address.host, address.port, DIAL_TIMEOUT)
         try:
             self.local_host, self.remote_host = sock.getsockname()[0], sock.getpeername()[0]
+            self.remote_end = socket.getnameinfo(
+                sock.getpeername(), socket.NI_NUMERICHOST | socket.NI_NUMERICSERV
+            )
             if address.tls:
                 self._tls = Tls(address.host, trusted)
                 async with asyncio.timeout(2 * DIAL_TIMEOUT):

@@ -14,6 +14,7 @@ from pgcomm._base.errors import Error, LimitError, ServerError, from_refusal, re
 from pgcomm._base.log import log
 from pgcomm._base.settings import Target
 from pgcomm._control.connection import HELLO_ID, Connection
+from pgcomm._control.pulse import pulse_of
 from pgcomm._control.request import Pending, Reply, Request, interpret
 from pgcomm._control.search import BACKOFF, Found, Search, jitter
 from pgcomm._runtime import fork, sockets
@@ -52,6 +53,7 @@ class Session:
         self.on_event: Callable[[m.Message], None] = lambda event: None
         self.on_failure: Callable[[Error], None] = lambda error: None
         self.background = Background.acquire()
+        self._pulse = pulse_of(self.background)
         self._id = os.urandom(16)
         self._request_ids = itertools.count(HELLO_ID + 1)
         self._pending: dict[int, Pending] = {}
@@ -238,6 +240,7 @@ class Session:
 
     def _fail(self, error: Error, quietly: bool = False) -> None:
         self.failure = self.failure or error
+        self._pulse.remove(self)
         for request in self._pending.copy().values():
             self._pending.pop(request.id, None)
             request.settle(restate(error))
@@ -317,6 +320,8 @@ class Session:
 
     async def _use(self, connection: Connection, welcome: m.Welcome) -> None:
         self.welcome, self._connection = welcome, connection
+        if welcome.pulse is not None:
+            self._pulse.add(self, connection.remote_end, welcome.pulse, self.target.liveness)
         if not self._opened.done():
             self.local_host, self.remote_host = connection.local_host, connection.remote_host
             self._opened.set_result(None)

@@ -1,1 +1,9 @@
+class Pulse:
+    """A thread that needs no GIL. One thread at a time may use this object.
 
+    In each `period` without a `beat`, it sends each (numeric host, port, message) on a new connection.
+    """
+
+    def __init__(self, period: float, targets: tuple[tuple[str, str, bytes], ...]) -> None: ...
+    def beat(self) -> None: ...
+    def close(self) -> None: ...
