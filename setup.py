@@ -43,7 +43,13 @@ setup(
             depends=sorted(glob(f"{NATIVE}/**/*.h", recursive=True)),
             define_macros=[("_GNU_SOURCE", "1")] + [("Py_LIMITED_API", "0x030B0000")] * STABLE_ABI,
             # Fused arithmetic would give other bits on other processors.
-            extra_compile_args=["-std=gnu11", "-O3", "-ffp-contract=off", "-fvisibility=hidden"],
+            extra_compile_args=[
+                "-std=gnu11",
+                "-O3",
+                "-ffp-contract=off",
+                "-fno-trapping-math",
+                "-fvisibility=hidden",
+            ],
             py_limited_api=STABLE_ABI,
         )
     ],

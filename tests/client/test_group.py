@@ -301,6 +301,6 @@ async def test_cancelling_close_cancels_the_pending_work(url, job):
 
 async def test_an_operation_counts_as_started_while_it_moves_data(alone):
     work = alone.all_gather(np.zeros(2**24)[::2])
-    started = alone._generation.report().waiting
+    started = alone._generation.reports.full().waiting
     assert work.done() or [step.signature["operation"] for step in started] == ["all_gather"]
     await work

@@ -69,7 +69,7 @@ async def lose_a_rank(url, job, moment, doomed):
         if doomed:
             setattr(Communicators, {"init": "connect", "first call": "launch"}[moment], die)
         with mock.patch(
-            "pgcomm._backends.gpu.operation.ABORT_PATIENCE", 0.5 if moment == "first call" else 60
+            "pgcomm._backends.gpu.operation.ABORT_TIMEOUT", 0.5 if moment == "first call" else 60
         ):
             work = g.all_reduce(x)
             if moment == "kernel":
@@ -121,7 +121,7 @@ async def fail_at(g, point, code):
         cupy.get_default_memory_pool().free_all_blocks()
     failing = standin.failing(point, code) if g.rank == 0 else contextlib.nullcontext()
     # Rank 1 may be left inside a call that waits for rank 0 for ever.
-    with failing, mock.patch("pgcomm._backends.gpu.operation.ABORT_PATIENCE", 0.2):
+    with failing, mock.patch("pgcomm._backends.gpu.operation.ABORT_TIMEOUT", 0.2):
         error = await caught(g.all_reduce(x.T))
     return error, await count_ranks(await g.regroup())
 
@@ -217,7 +217,7 @@ async def stuck_behind_a_kernel(g, point):
             second = other.all_reduce(strided)
             await asyncio.to_thread(machine.until, lambda: standin.visits(point) > visits)
             await g.all_gather_object(None)
-            g._engine.fail(pgcomm.GroupError("the test ends it"))
+            g._generation.engine.fail(pgcomm.GroupError("the test ends it"))
             assert "has not stopped" not in str(await caught(first))
             assert second.done() or point != "init"
         await caught(second)
@@ -237,7 +237,7 @@ async def slow_abort(g):
     x = up([1])
     alive = weakref.ref(x)
     with standin.spinning_kernels(), standin.stalling("abort"):
-        with mock.patch("pgcomm._backends.gpu.operation.ABORT_PATIENCE", 0.2):
+        with mock.patch("pgcomm._backends.gpu.operation.ABORT_TIMEOUT", 0.2):
             message = str(await caught(g.all_reduce(x, timeout=0.5)))
         del x
         gc.collect()
@@ -264,7 +264,7 @@ def test_queued_raises_what_the_operation_does(rig):
 async def cancel_at_random(g):
     draw = random.Random(g.rank)
     # A cancel can leave a peer inside its first call to this rank.
-    with mock.patch("pgcomm._backends.gpu.operation.ABORT_PATIENCE", 0.3):
+    with mock.patch("pgcomm._backends.gpu.operation.ABORT_TIMEOUT", 0.3):
         for generation in range(20):
             with contextlib.suppress(TimeoutError, pgcomm.GroupError):
                 async with asyncio.timeout(draw.uniform(0.02, 0.08)):

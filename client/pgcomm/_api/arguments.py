@@ -7,9 +7,18 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pgcomm._backends.gpu import library
-from pgcomm._backends.interface import Call
-from pgcomm._base import arrays as _arrays
-from pgcomm._base.arrays import Array, Element, Shape, element_of
+from pgcomm._backends.interface import Call, Transfer
+from pgcomm._base.arrays import (
+    Array,
+    Element,
+    Shape,
+    any_overlap,
+    coincide,
+    element_of,
+    on_host,
+    overlap,
+    overlaps_itself,
+)
 from pgcomm._base.settings import integer
 
 # The kinds of element that each reduction takes.
@@ -33,7 +42,7 @@ Check = Callable[[Place, Any, Any, Any, Any], Call]
 def readable(value: Any) -> Array:
     if type(value) is np.ndarray:
         return Array(value, element_of(value.dtype), value)
-    return _arrays.on_host(value) or _gpu_importer()(value)
+    return on_host(value) or _gpu_importer()(value)
 
 
 @functools.cache
@@ -53,7 +62,7 @@ def writable(value: Any, name: str) -> Array:
     flags = extent.flags
     if not flags.writeable:
         raise ValueError(f"{name} is read-only, but the result is written to it: pass a writable copy")
-    if not flags.c_contiguous and _arrays.overlaps_itself(extent):
+    if not flags.c_contiguous and overlaps_itself(extent):
         raise ValueError(f"{name} overlaps itself (was it broadcast or expanded?): pass a copy")
     return array
 
@@ -71,7 +80,7 @@ def all_reduce(place: Place, x: Any, out: Any, op: Any, root: Any) -> Call:
     else:
         source = readable(x)
         target = _output(out, source, source.data.shape)
-        if _arrays.coincide(source.extent(), target.extent()):
+        if coincide(source.extent(), target.extent()):
             source = target
         else:
             _refuse_overlap(source, target)
@@ -181,29 +190,25 @@ def broadcast_many(place: Place, xs: Any, root: int) -> list[Array]:
     arrays = [readable(x) for x in xs] if root == place.rank else [writable(x, "an array of xs") for x in xs]
     if any(array.device != "cpu" for array in arrays):
         raise TypeError("broadcast_many takes host arrays only: use broadcast, or pgcomm.broadcast_state")
-    if root != place.rank and _arrays.any_overlap([array.data for array in arrays]):
+    if root != place.rank and any_overlap([array.data for array in arrays]):
         raise ValueError("two arrays of xs overlap: give each its own memory")
     return arrays
 
 
-def outgoing(place: Place, x: Any, dst: Any) -> tuple[Array, int]:
-    return readable(x), rank_in(place, dst, "dst")
+def outgoing(place: Place, x: Any, dst: Any) -> Transfer:
+    return Transfer(True, readable(x), rank_in(place, dst, "dst"))
 
 
-def incoming(place: Place, y: Any, src: Any) -> tuple[Array, int]:
-    return writable(y, "the receiving array"), rank_in(place, src, "src")
+def incoming(place: Place, y: Any, src: Any) -> Transfer:
+    return Transfer(False, writable(y, "the receiving array"), rank_in(place, src, "src"))
 
 
-def exchange(place: Place, send: Any, recv: Any) -> tuple[list[tuple[Array, int]], list[tuple[Array, int]]]:
+def exchange(place: Place, send: Any, recv: Any) -> list[Transfer]:
     sends = [outgoing(place, *pair) for pair in _pairs(send, "send")]
     receives = [incoming(place, *pair) for pair in _pairs(recv, "recv")]
-    for index, (target, _) in enumerate(receives):
-        for other, _ in sends + receives[:index]:
-            if _arrays.overlap(target.extent(), other.extent()):
-                raise ValueError(
-                    "an array that receives overlaps another of this exchange: give it its own memory"
-                )
-    return sends, receives
+    if any_overlap((each.array.extent() for each in receives), (each.array.extent() for each in sends)):
+        raise ValueError("an array that receives overlaps another of this exchange: give it its own memory")
+    return sends + receives
 
 
 def _pairs(pairs: Any, name: str) -> list[tuple[Any, Any]]:
@@ -269,14 +274,14 @@ def _require_alike(array: Array, name: str, model: Array, model_name: str) -> No
 
 
 def _refuse_overlap(source: Array, target: Array) -> None:
-    if _arrays.overlap(source.extent(), target.extent()):
+    if overlap(source.extent(), target.extent()):
         raise ValueError("out overlaps x: give it its own memory")
 
 
 def _refuse_overlap_but_own_block(place: Place, block: Array, whole: Array) -> None:
     part, extent = block.extent(), whole.extent()
-    if _arrays.overlap(part, extent):
+    if overlap(part, extent):
         stacked = extent.ndim > part.ndim
         own = extent[place.rank, ...] if stacked else extent[place.rank * len(part) :][: len(part)]
-        if not _arrays.coincide(part, own):
+        if not coincide(part, own):
             raise ValueError("out overlaps x, and the smaller is not exactly this rank's slice of the larger")

@@ -1,11 +1,12 @@
 """The operations that groups and channels share."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 from pgcomm._api import arguments
-from pgcomm._api.dispatch import Dispatcher
+from pgcomm._api.scope import Scope
 from pgcomm._base import objects
+from pgcomm._runtime.operation import Operation
 from pgcomm._runtime.steps import Steps
 from pgcomm._runtime.work import Work
 from pgproto import messages as m
@@ -13,7 +14,7 @@ from pgproto import messages as m
 A = TypeVar("A")
 
 
-class Channel(Dispatcher):
+class Channel:
     """Operations among a group's ranks, in an order of their own. A `Group` is one too.
 
     Each method starts its operation at the call, and returns a `Work`. All ranks call a channel's
@@ -22,15 +23,20 @@ class Channel(Dispatcher):
     CUDA stream that an operation on GPU arrays follows, if not the current one.
     """
 
+    def __init__(self, scope: Scope) -> None:
+        self._scope = scope
+        self._lane = scope.lane
+        self._dispatcher = scope.dispatcher
+
     @property
     def rank(self) -> int:
         """This process's rank in the group."""
-        return self._place.rank
+        return self._lane.rank
 
     @property
     def size(self) -> int:
         """The number of ranks."""
-        return self._place.size
+        return self._lane.size
 
     def all_reduce(
         self,
@@ -46,7 +52,7 @@ class Channel(Dispatcher):
 
         Cancelling ends the generation.
         """
-        return self._collective(arguments.all_reduce, x, out, op, 0, label, timeout, stream)
+        return self._lane.call(arguments.all_reduce, x, out, op, 0, label, timeout, stream)
 
     def reduce(
         self,
@@ -59,7 +65,7 @@ class Channel(Dispatcher):
         stream: Any = None,
     ) -> Work[A]:
         """Reduce `x` in place on `root`. It is untouched elsewhere. Cancelling ends the generation."""
-        return self._collective(arguments.reduce, x, None, op, root, label, timeout, stream)
+        return self._lane.call(arguments.reduce, x, None, op, root, label, timeout, stream)
 
     def broadcast(
         self,
@@ -71,7 +77,7 @@ class Channel(Dispatcher):
         stream: Any = None,
     ) -> Work[A]:
         """Copy the root's `x` into everybody's. Cancelling ends the generation."""
-        return self._collective(arguments.broadcast, x, None, "", root, label, timeout, stream)
+        return self._lane.call(arguments.broadcast, x, None, "", root, label, timeout, stream)
 
     def broadcast_many(
         self, xs: Sequence[A], root: int = 0, *, label: str | None = None, timeout: float | None = None
@@ -80,7 +86,7 @@ class Channel(Dispatcher):
 
         Cancelling ends the generation.
         """
-        return self._broadcast_many(xs, root, label, timeout)
+        return self._dispatcher.broadcast_many(xs, root, label, timeout)
 
     def all_gather(
         self,
@@ -96,7 +102,7 @@ class Channel(Dispatcher):
         `out` may also be flat, `(size * n, ...)`, and `x` may be this rank's slice of it.
         Cancelling ends the generation.
         """
-        return self._collective(arguments.all_gather, x, out, "", 0, label, timeout, stream)
+        return self._lane.call(arguments.all_gather, x, out, "", 0, label, timeout, stream)
 
     def gather(
         self,
@@ -109,7 +115,7 @@ class Channel(Dispatcher):
         stream: Any = None,
     ) -> Work[A | None]:
         """Every rank's `x`, stacked, on `root`; None elsewhere. Cancelling ends the generation."""
-        return self._collective(arguments.gather, x, out, "", root, label, timeout, stream)
+        return self._lane.call(arguments.gather, x, out, "", root, label, timeout, stream)
 
     def scatter(
         self,
@@ -122,7 +128,7 @@ class Channel(Dispatcher):
         stream: Any = None,
     ) -> Work[A]:
         """Rank r gets the root's `x[r]`. The others pass None and `out`. Cancelling ends the generation."""
-        return self._collective(arguments.scatter, x, out, "", root, label, timeout, stream)
+        return self._lane.call(arguments.scatter, x, out, "", root, label, timeout, stream)
 
     def reduce_scatter(
         self,
@@ -139,7 +145,7 @@ class Channel(Dispatcher):
         With `out`, `x` may also be flat, `(size * n, ...)`, and `out` may be this rank's slice of it.
         Cancelling ends the generation.
         """
-        return self._collective(arguments.reduce_scatter, x, out, op, 0, label, timeout, stream)
+        return self._lane.call(arguments.reduce_scatter, x, out, op, 0, label, timeout, stream)
 
     def all_to_all(
         self,
@@ -151,13 +157,15 @@ class Channel(Dispatcher):
         stream: Any = None,
     ) -> Work[A]:
         """Row s of the result is `x[rank]` of rank s. Cancelling ends the generation."""
-        return self._collective(arguments.all_to_all, x, out, "", 0, label, timeout, stream)
+        return self._lane.call(arguments.all_to_all, x, out, "", 0, label, timeout, stream)
 
     def all_gather_v(
         self, x: A, *, label: str | None = None, timeout: float | None = None, stream: Any = None
     ) -> Work[list[A]]:
         """A list of every rank's `x`. First dimensions may differ. Cancelling ends the generation."""
-        return self._collective(arguments.all_gather_v, x, None, "", 0, label, timeout, stream)
+        return self._dispatcher.collective(
+            None, arguments.all_gather_v, x, None, "", 0, label, timeout, stream
+        )
 
     def all_to_all_v(
         self, xs: Sequence[A], *, label: str | None = None, timeout: float | None = None, stream: Any = None
@@ -166,7 +174,9 @@ class Channel(Dispatcher):
 
         Cancelling ends the generation.
         """
-        return self._collective(arguments.all_to_all_v, xs, None, "", 0, label, timeout, stream)
+        return self._dispatcher.collective(
+            None, arguments.all_to_all_v, xs, None, "", 0, label, timeout, stream
+        )
 
     def all_gather_object(
         self, obj: Any, *, label: str | None = None, timeout: float | None = None
@@ -175,11 +185,7 @@ class Channel(Dispatcher):
 
         Cancelling ends the generation.
         """
-
-        def prepare() -> tuple[Steps[list[Any]], None]:
-            return self._host.all_gather_object(objects.encode(obj)), None
-
-        return self._plain("all_gather_object", prepare, label, timeout)
+        return self._dispatcher.without_arrays("all_gather_object", label, timeout, self._gather_objects, obj)
 
     def broadcast_object(
         self, obj: Any = None, root: int = 0, *, label: str | None = None, timeout: float | None = None
@@ -188,21 +194,13 @@ class Channel(Dispatcher):
 
         Cancelling ends the generation.
         """
-
-        def prepare() -> tuple[Steps[Any], int]:
-            origin = arguments.rank_in(self._place, root, "root")
-            encoded = objects.encode(obj) if origin == self.rank else None
-            return self._host.broadcast_object(encoded, origin), origin
-
-        return self._plain("broadcast_object", prepare, label, timeout)
+        return self._dispatcher.without_arrays(
+            "broadcast_object", label, timeout, self._broadcast_object, obj, root, root=root
+        )
 
     def barrier(self, *, label: str | None = None, timeout: float | None = None) -> Work[None]:
         """Wait for all ranks, through the daemon. It never touches a GPU. Cancelling ends the generation."""
-
-        def steps() -> Steps[None]:
-            yield from self._generation.ask(self._arrival(label), m.Ok)
-
-        return self._plain("barrier", lambda: (steps(), None), label, timeout)
+        return self._dispatcher.without_arrays("barrier", label, timeout, self._barrier, label)
 
     def send(
         self,
@@ -218,7 +216,7 @@ class Channel(Dispatcher):
 
         Cancelling ends the generation.
         """
-        return self._message("send", x, dst, tag, label, timeout, stream)
+        return self._lane.message(True, x, dst, tag, label, timeout, stream)
 
     def recv(
         self,
@@ -235,7 +233,7 @@ class Channel(Dispatcher):
         Cancelling is harmless before it is matched. After that, the message is either put back for the next
         `recv` (up to 32 KiB) or the generation ends; it is never lost in silence.
         """
-        return self._message("recv", y, src, tag, label, timeout, stream)
+        return self._lane.message(False, y, src, tag, label, timeout, stream)
 
     def exchange(
         self,
@@ -251,4 +249,35 @@ class Channel(Dispatcher):
 
         Cancelling ends the generation, unless there are only receives and none is matched.
         """
-        return self._exchange(send, recv, tag, label, timeout, stream)
+        return self._dispatcher.exchange(send, recv, tag, label, timeout, stream)
+
+    def close(self) -> Work[None]:
+        """Finish pending work, and free the channel's links. All its ranks close it.
+
+        It raises the failure of work that nobody awaited. Cancelling it cancels the pending work.
+        """
+        return self.__aexit__(None, None, None)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> Work[None]:
+        return self._scope.close(error)
+
+    def _gather_objects(self, operation: Operation[Any], obj: Any) -> Steps[list[Any]]:
+        return self._dispatcher.host.all_gather_object(operation, objects.encode(obj))
+
+    def _broadcast_object(self, operation: Operation[Any], obj: Any, root: int) -> Steps[Any]:
+        encoded = objects.encode(obj) if root == self._lane.rank else None
+        return self._dispatcher.host.broadcast_object(operation, encoded, int(root))
+
+    def _barrier(self, operation: Operation[None], label: str | None) -> Steps[None]:
+        awaited = (self._dispatcher.arrive(operation, label, m.Ok),)
+        while not awaited[0].done():
+            yield awaited
+        awaited[0].wait()
+
+
+def scope_of(channel: Channel) -> Scope:
+    """For the torch back end, which does some things that users cannot."""
+    return channel._scope

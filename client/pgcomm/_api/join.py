@@ -3,6 +3,7 @@
 import asyncio
 
 from pgcomm._api.group import Group
+from pgcomm._api.scope import Scope
 from pgcomm._base import launchers, settings
 from pgcomm._base.settings import integer, seconds, short_name, text
 from pgcomm._membership.membership import Membership, Terms
@@ -68,6 +69,6 @@ def join_on(target: settings.Target, terms: Terms) -> Opening[Group]:
 
     async def enter() -> Group:
         membership = Membership(target, terms, caller_loop)
-        return Group(membership, await membership.join())
+        return Group(Scope(membership, await membership.join()))
 
     return Opening(enter())

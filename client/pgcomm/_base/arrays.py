@@ -2,8 +2,9 @@
 
 import ctypes
 import functools
+import operator
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -55,6 +56,7 @@ class Array:
 
     __slots__ = ("data", "element", "original")
     device = "cpu"
+    converts = False  # whether `result` makes a new object, so that it must wait until `data` is written
 
     def __init__(self, data: Any, element: Element, original: Any) -> None:
         self.data = data
@@ -65,6 +67,13 @@ class Array:
         """An uninitialised array of the same library, device and dtype."""
         data = np.empty(shape, self.data.dtype if self.in_native_order else self.element.storage)
         return Array(data, self.element, data)
+
+    def allocator(self, shape: Shape) -> Callable[[], Any]:
+        """Makes what `new(shape)` stands for, as often as it is called. It does not keep this array."""
+        return functools.partial(np.empty, shape, self.data.dtype)
+
+    def result(self) -> Any:
+        return self.original
 
     @property
     def in_native_order(self) -> bool:
@@ -80,7 +89,30 @@ class _Tensor(Array):
     __slots__ = ()
 
     def new(self, shape: Shape) -> Array:
-        return _from_tensor(sys.modules["torch"].empty(shape, dtype=self.original.dtype, device="cpu"))
+        return _from_tensor(self.allocator(shape)())
+
+    def allocator(self, shape: Shape) -> Callable[[], Any]:
+        return functools.partial(sys.modules["torch"].empty, shape, dtype=self.original.dtype, device="cpu")
+
+
+class _OfNamespace(Array):
+    """Of a library that follows the array API standard, such as JAX. It may not let us write to its own."""
+
+    __slots__ = ()
+
+    def new(self, shape: Shape) -> Array:
+        made = _Unconverted(super().new(shape).data, self.element, None)
+        made.original, made.like = made.data, self.original
+        return made
+
+
+class _Unconverted(Array):
+    __slots__ = ("like",)
+    like: Any
+    converts = True
+
+    def result(self) -> Any:
+        return self.like.__array_namespace__().asarray(self.data, device=self.like.device)
 
 
 class _Memory(ctypes.c_char * sys.maxsize):  # type: ignore[misc]
@@ -122,7 +154,15 @@ def on_host(value: Any) -> Array | None:
     elif hasattr(value, "__dlpack_device__"):
         if value.__dlpack_device__()[0] != _DLPACK_CPU:
             return None
-        data = np.from_dlpack(value)
+        try:
+            data = np.from_dlpack(value)
+        except (BufferError, RuntimeError):  # NumPy reads neither bfloat16 nor fp8 from DLPack
+            if not hasattr(value, "__array__"):
+                raise
+            data = np.asarray(value).view()
+            data.flags.writeable = False  # it may be a copy
+        if hasattr(value, "__array_namespace__"):
+            return _OfNamespace(data, element_of(data.dtype), value)
     else:
         try:
             data = np.asarray(memoryview(value))
@@ -132,6 +172,35 @@ def on_host(value: Any) -> Array | None:
                 "wrap it in numpy.array, or use the object collectives"
             ) from None
     return Array(data, element_of(data.dtype), value)
+
+
+def describe(value: Any) -> tuple[int, int, object, object] | None:
+    """For the core, which reads only NumPy's arrays itself. None unless it is contiguous and on the host.
+
+    Its address, its bytes, all else that checking it depends on, and what keeps its memory.
+    """
+    try:
+        torch = sys.modules.get("torch")
+        if torch and type(value) in (torch.Tensor, torch.nn.Parameter):
+            if not value.is_cpu or not value.is_contiguous() or value.is_conj() or value.is_neg():
+                return None
+            storage = value.untyped_storage()
+            kind = (value.dtype, value.shape)
+            return (
+                (value.data_ptr(), value.nbytes, kind, storage)
+                if storage.data_ptr() or not value.nbytes
+                else None
+            )
+        if (array := on_host(value)) is None or not (data := array.data).flags.c_contiguous:
+            return None
+        return (
+            address_of(data),
+            data.nbytes,
+            (type(value), data.dtype, data.shape, data.flags.writeable),
+            data,
+        )
+    except Exception:  # the full checks will say what is wrong
+        return None
 
 
 def tensor_layout(tensor: Any) -> tuple[Element, int, Shape | None]:
@@ -186,19 +255,25 @@ def overlap(first: HostArray, second: HostArray) -> bool:
         return True
 
 
-def any_overlap(arrays: Iterable[HostArray]) -> bool:
-    spans: list[tuple[int, int, int, HostArray]] = []
-    for array in arrays:
-        if array.flags.c_contiguous:
-            start = address_of(array)
-            spans.append((start, start + array.nbytes, len(spans), array))
-        else:
-            spans.append((*byte_bounds(array), len(spans), array))
-    spans.sort()
-    for at, (_, end, _, array) in enumerate(spans):
-        while (at := at + 1) < len(spans) and spans[at][0] < end:
-            if overlap(array, spans[at][3]):
-                return True
+def any_overlap(written: Iterable[HostArray], read: Iterable[HostArray] = ()) -> bool:
+    """Whether one of `written` overlaps any other array of either."""
+    spans: list[tuple[int, int, bool, HostArray]] = []
+    for writes, arrays in ((True, written), (False, read)):
+        for array in arrays:
+            if array.flags.c_contiguous:
+                start = address_of(array)
+                spans.append((start, start + array.nbytes, writes, array))
+            else:
+                spans.append((*byte_bounds(array), writes, array))
+    spans.sort(key=operator.itemgetter(0))
+    earlier: dict[bool, list[tuple[int, HostArray]]] = {True: [], False: []}  # with their ends
+    for start, end, writes, array in spans:
+        for side in (True, False) if writes else (True,):
+            if earlier[side]:
+                earlier[side] = [each for each in earlier[side] if each[0] > start]
+                if any(overlap(array, other) for _, other in earlier[side]):
+                    return True
+        earlier[writes].append((end, array))
     return False
 
 

@@ -84,7 +84,7 @@ def text(value: object, name: str) -> str:
         value.encode()
     except UnicodeEncodeError:
         raise ValueError(f"{name} must be valid Unicode, not {value!r}") from None
-    return str(value)
+    return str.__str__(value)  # a subclass, such as NumPy's or an enum, may show itself otherwise
 
 
 def short_name(value: object, name: str) -> str:

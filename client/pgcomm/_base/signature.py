@@ -2,16 +2,13 @@
 
 import functools
 import hashlib
-import os
-import sys
 from types import CodeType
 
 from pgcomm._base.arrays import Element, Shape
 
 Site = tuple[CodeType, int]
 
-_LONGEST_LIST = 200
-_libraries: tuple[str, ...] = (os.path.dirname(os.path.dirname(__file__)) + os.sep,)
+_LONGEST_FIELD = 240
 
 
 class Signature:
@@ -34,7 +31,6 @@ def signature_of(
     shape: tuple[int | str, ...] | None = None,
     root: int | None = None,
     reduction: str | None = None,
-    tag: int | None = None,
 ) -> Signature:
     fields = {
         "operation": operation,
@@ -44,39 +40,26 @@ def signature_of(
         "root": root,
         "reduction": reduction,
         "label": None if label is None else repr(label),
-        "tag": tag,
     }
-    return Signature({name: str(value) for name, value in fields.items() if value is not None})
+    return Signature({name: _shortened(str(value)) for name, value in fields.items() if value is not None})
 
 
 @functools.lru_cache(256)
 def signature_of_many(
     operation: str, label: str | None, kinds: tuple[tuple[Element, Shape], ...], root: int
 ) -> Signature:
-    """For a list of host arrays. A long list is shown in part, with a digest of the whole."""
+    """For a list of host arrays."""
     listed = ", ".join(f"{element.name} {shape}" for element, shape in kinds)
-    if len(listed) > _LONGEST_LIST:
-        listed = (
-            f"{listed[:_LONGEST_LIST]}... [{hashlib.blake2b(listed.encode(), digest_size=8).hexdigest()}]"
-        )
-    return Signature(signature_of(operation, label, root=root).fields | {"arrays": f"{len(kinds)}: {listed}"})
+    return Signature(
+        signature_of(operation, label, root=root).fields | {"arrays": _shortened(f"{len(kinds)}: {listed}")}
+    )
 
 
-def look_past(directory: str) -> None:
-    """Code in `directory` calls on a program's behalf, so it is no call site."""
-    global _libraries
-    _libraries += (directory + os.sep,)
-
-
-def call_site() -> Site:
-    """The nearest caller outside this package. Finding its line can wait until somebody asks.
-
-    The two frames above are taken to be inside it, since looking at a frame is costly.
-    """
-    frame = sys._getframe(3)
-    while frame.f_code.co_filename.startswith(_libraries) and frame.f_back is not None:
-        frame = frame.f_back
-    return frame.f_code, frame.f_lasti
+def _shortened(text: str) -> str:
+    """A long field is shown in part, with a digest of the whole."""
+    if len(text) <= _LONGEST_FIELD:
+        return text
+    return f"{text[:_LONGEST_FIELD]}... [{hashlib.blake2b(text.encode(), digest_size=8).hexdigest()}]"
 
 
 @functools.lru_cache(1024)

@@ -76,7 +76,7 @@ class Reply(Work[M]):
             return False
         return self._source.poll(self.done, min(until, limit)) and until < limit
 
-    def _interrupt(self, deed: str) -> None:
+    def _interrupt(self, reason: str) -> None:
         self._end(asyncio.CancelledError())
 
 

@@ -1,11 +1,13 @@
 """One generation as this rank sees it: its engine and links, and its dealings with the daemon."""
 
 import asyncio
+import itertools
 import math
-from collections import deque
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Collection, Sequence
 from time import monotonic
-from typing import Any, TypeVar
+from typing import Any
+
+import msgpack
 
 from pgcomm._base.errors import (
     Error,
@@ -19,25 +21,22 @@ from pgcomm._base.errors import (
 from pgcomm._base.log import log
 from pgcomm._control.session import Request, Session, wait_for
 from pgcomm._control.store import Store
-from pgcomm._runtime.engine import Engine
+from pgcomm._membership.reports import Reports
+from pgcomm._native import core
+from pgcomm._runtime.engine import AnyOperation, Engine, Trouble
 from pgcomm._runtime.operation import Lane
-from pgcomm._runtime.stepper import AnyOperation
-from pgcomm._runtime.steps import ELSEWHERE, Disagreement, LinkFailure, Steps
+from pgcomm._runtime.steps import Disagreement, LinkFailure
 from pgcomm._transport.link_manager import LinkManager
 from pgcomm._transport.listener import Listener
-from pgcomm._transport.wire import Wire
 from pgproto import messages as m
 from pgproto.errors import Cause
 from pgproto.layout import from_blocks
 from pgproto.text import duration, printable
 
-M = TypeVar("M", bound=m.Message)
-
-POST_AFTER = 0.1  # an operation that has waited this long is posted to the daemon
-POST_AGAIN = 5.0  # in case the daemon has lost it
 EXPLAIN_AFTER = 30.0
-VERDICT_PATIENCE = 3.0
-LONGEST_HISTORY = 64
+VERDICT_TIMEOUT = 3.0
+
+_MISMATCH, _LINK, _TIMEOUT = 1, 2, 3  # the core's kinds of trouble; it has one more, for lack of memory
 
 
 class Generation:
@@ -53,75 +52,62 @@ class Generation:
         self.commits, self.newcomers_waiting = formed.commits, 0
         self.machines = from_blocks(formed.layout)
         self.session = session
-        self.engine = Engine(session.background, self)
-        self.link_manager = LinkManager(
-            session.background, listener, formed, self._look_up, self.engine.wake, self.engine.seal
+        native = core.Engine()
+        native.start()
+        self.engine = Engine(session.background, self, native)
+        self.endpoint = listener.endpoint
+        self.link_manager = LinkManager(session.background, listener, formed, self._look_up)
+        self._lanes: dict[int, Lane] = {}
+        self._lane_ids = itertools.count()
+        interval = min(EXPLAIN_AFTER, session.target.liveness / 4)
+        self.reports = Reports(
+            session, formed.generation, self.engine, self._lanes.values(), self._look_into, interval
         )
-        self.released = asyncio.Event()  # it is over, and its links are closed
+        self.released = asyncio.Event()  # it is over, and nothing is pending
         self.on_end: list[Callable[[], object]] = []  # called on the background thread, as soon as it is over
         self.freeing: list[Callable[[], Awaitable[object]]] = []  # awaited after that; each is bounded
         self.left_in_order = False  # this rank closed the group, healthy and with nothing pending
-        self._endpoint = listener.endpoint
-        self._lanes: dict[str, Lane] = {}
-        self._closed_lanes: deque[str] = deque(maxlen=256)
         self._fault: Request | None = None
         self._ended = False
-        self._posted: list[AnyOperation] = []
-        self._post_at = self._explain_at = self._sound_at = 0.0
+        self._explain_at = self._sound_at = 0.0
         self._chores: set[asyncio.Task[None]] = set()
 
     # From any thread
 
-    def wire(self, name: str, ranks: Sequence[int]) -> Wire:
-        return Wire(name, ranks, ranks.index(self.formed.rank), self.link_manager.link)
-
     def lane(self, name: str, ranks: Sequence[int]) -> Lane:
-        lane = self._lanes[name] = Lane(self.engine, name, self.wire(name, ranks))
+        lane = Lane(self.engine, next(self._lane_ids), name, ranks, self.formed.rank, self.timeout)
+        self._lanes[lane.id] = lane
+        self.session.background.call(self.link_manager.add, lane)
         return lane
 
     def store(self, name: str) -> Store:
         scope = m.Scope(self.formed.generation, name)
         return Store(self.session, self.timeout, scope, lambda: self.engine.failure)
 
-    def ask(self, message: m.Message, expect: type[M]) -> Steps[M]:
-        """A request to the daemon, from an operation's body."""
-        sent: list[Request] = []
-
-        def send() -> None:
-            sent.append(self.session.send(message))
-            sent[0].reply.add_done_callback(lambda _: self.engine.wake())
-
-        self.session.background.call(send)
-        while not (sent and sent[0].reply.done()):
-            yield ELSEWHERE
-        return self.session.outcome(sent[0], expect)
-
-    def post_history(self, lane: Lane) -> None:
-        """Let the daemon compare a refused call with what the peers did in its place."""
-        self.session.background.call(lambda: self.session.notify(self.report([lane])))
-
-    def report(self, lanes: Sequence[Lane] | None = None) -> m.Report:
-        now = monotonic()
-        started = self.engine.started()
-        left_out = set([operation for operation in started if operation.seq is None][LONGEST_HISTORY:])
-        waiting = [operation.step() for operation in started if operation not in left_out]
-        chosen = list(self._lanes.values()) if lanes is None else lanes
-        # Each lane's last step comes first in importance: it shows how far this rank has got.
-        pasts = [lane.past_steps(now) for lane in chosen]
-        latest = [step for past in pasts for step in _last_collective(past)]
-        recent = sorted((step for past in pasts for step in past), key=lambda step: step.age)[
-            :LONGEST_HISTORY
-        ]
-        history = sorted({id(step): step for step in latest + recent}.values(), key=lambda step: -step.age)
-        closed = list(self._closed_lanes) if lanes is None else []
-        return m.Report(self.formed.generation, waiting, history, closed)
-
     # As the engine's supervisor
 
-    def trouble(self, operation: AnyOperation, cause: Disagreement | LinkFailure | TimeoutError) -> None:
-        queue = operation.lane.queue
-        stuck = queue[0] if not operation.begun and queue else operation
-        fault = m.Fault(self.formed.generation, Cause.TIMEOUT.value, step=stuck.step())
+    def explain(self, operation: AnyOperation) -> Trouble:
+        assert operation.trouble is not None
+        kind, peer, error, tag, ours, theirs = operation.trouble
+        lane = operation.lane
+        if kind == _TIMEOUT:
+            return TimeoutError()
+        if kind == _LINK:
+            return LinkFailure(
+                lane.ranks[peer], self.link_manager.failure(lane, operation.seq < 0, peer, error)
+            )
+        if kind != _MISMATCH:
+            return LinkFailure(None, "it is out of memory")
+        if ours is None or theirs is None:
+            return Disagreement()
+        return Disagreement(lane.ranks[peer], _end_of_message(ours, tag), _end_of_message(theirs, tag))
+
+    def trouble(self, operation: AnyOperation, cause: Trouble) -> None:
+        stuck = operation
+        if not operation.begun:
+            ahead = [each for each in self.engine.pending() if each.lane is operation.lane and each.begun]
+            stuck = max(ahead, key=lambda each: each.seq, default=operation)
+        fault = m.Fault(self.formed.generation, Cause.TIMEOUT.value, step=stuck.as_step())
         if isinstance(cause, LinkFailure):
             fault.cause, fault.peer, fault.text = Cause.TRANSPORT.value, cause.peer, cause.text
         elif isinstance(cause, Disagreement):
@@ -133,21 +119,22 @@ class Generation:
                 )
         self.session.background.call(self._report_fault, fault, operation.deadline)
 
-    def gave_up(self, operation: AnyOperation | None, deed: str) -> Error:
-        deed = printable(deed)
-        step = None if operation is None else operation.step()
-        fault = m.Fault(self.formed.generation, Cause.PEER.value, deed, step)
+    def gave_up(self, operation: AnyOperation | None, reason: str) -> Error:
+        reason = printable(reason)
+        step = None if operation is None else operation.as_step()
+        fault = m.Fault(self.formed.generation, Cause.PEER.value, reason, step)
         self.session.background.call(self._report_fault, fault, 0.0)
-        rank, host, pid = self.formed.rank, self._endpoint.host, self._endpoint.pid
+        rank, host, pid = self.formed.rank, self.endpoint.host, self.endpoint.pid
         during = "" if operation is None else f" in {operation.title}"
-        return PeerError(f"rank {rank} ({host}, pid {pid}) {deed}{during}", [rank], host=host, pid=pid)
+        return PeerError(f"rank {rank} ({host}, pid {pid}) {reason}{during}", [rank], host=host, pid=pid)
 
-    def waiting(self, operations: list[AnyOperation], now: float) -> None:
-        slow = [operation for operation in operations if now - operation.started >= POST_AFTER]
-        if slow != self._posted or (slow and now >= self._post_at):
-            self._posted = slow
-            self._post_at = now + min(POST_AGAIN, EXPLAIN_AFTER, self.session.target.liveness / 4)
-            self.session.background.call(self._attend_to, slow)
+    def waiting(self, operations: list[AnyOperation]) -> None:
+        if not self._ended:
+            self.reports.post_waiting(operations)
+
+    def open_link(self, lane: int, messages: bool, peer: int) -> None:
+        if lane in self._lanes:
+            self.link_manager.open(self._lanes[lane], messages, peer)
 
     # On the background thread
 
@@ -162,36 +149,23 @@ class Generation:
             chore.cancel()
         for hook in self.on_end:
             hook()
-        self.engine.when_quiet(self._release)
+        self.reports.stop()
+        self.link_manager.close()
+        self.engine.stop(self._release)
 
     def blame_self(self, error: BaseException) -> None:
         """End it, because `error` is leaving an `async with`."""
-        if self.engine.failure is None:
-            self.engine.fail(self.gave_up(None, _deed(error)))
+        self.engine.give_up(_reason(error))
 
-    def retire(self, lanes: Sequence[Lane], wires: Sequence[Wire], then: Callable[[], object]) -> None:
-        """Free what a subgroup held. It has no pending operations."""
-
-        def retire() -> None:
-            report = self.report([])
-            report.closed = [lane.name for lane in lanes]  # for a peer that waits in one's barrier
-            report.closed_sizes = {lane.name: len(lane.wire.ranks) for lane in lanes}
-            self.session.notify(report)
-            self.link_manager.retire({wire.id for wire in wires})
-            then()
-
-        for lane in lanes:
-            self._lanes.pop(lane.name, None)
-            self._closed_lanes.append(lane.name)
-        if self.released.is_set():  # then the thread that would do it may have ended
-            then()
-        else:
-            self.engine.when_quiet(retire)
+    def retire(self, lanes: Collection[Lane]) -> None:
+        """Free what a subgroup or a channel held. It has no pending operations."""
+        lanes = [lane for lane in lanes if self._lanes.pop(lane.id, None) is not None]
+        if lanes and not self._ended:
+            self.reports.post_closed(lanes)
+            self.link_manager.retire(lanes)
 
     def _release(self) -> None:
-        self.link_manager.close()
         self._lanes.clear()
-        self._posted = []
         self.released.set()
 
     async def _look_up(self, rank: int) -> m.Endpoint:
@@ -209,7 +183,7 @@ class Generation:
             self._chore(self._await_verdict(self._fault, fault, deadline))
 
     async def _await_verdict(self, request: Request, fault: m.Fault, deadline: float) -> None:
-        await wait_for(request.reply, VERDICT_PATIENCE)
+        await wait_for(request.reply, VERDICT_TIMEOUT)
         # A peer that is frozen, or slow to answer, takes the daemon until its liveness runs out.
         while not request.reply.done() and self.session.connected and monotonic() < deadline:
             await wait_for(request.reply, min(1.0, deadline - monotonic()))
@@ -240,10 +214,7 @@ class Generation:
             return ServerError(str(trouble), address=self.session.address)
         return GroupTimeout(f"it timed out, and nobody can be named: {trouble}")
 
-    def _attend_to(self, slow: list[AnyOperation]) -> None:
-        if self._ended:
-            return
-        self.session.notify(self.report([]))
+    def _look_into(self, slow: list[AnyOperation]) -> None:
         now = monotonic()
         oldest = min(slow, key=lambda operation: operation.started, default=None)
         if oldest is not None and now - oldest.started >= EXPLAIN_AFTER and now >= self._explain_at:
@@ -251,15 +222,20 @@ class Generation:
             self._chore(self._explain(oldest))
         liveness = self.session.target.liveness
         if now >= self._sound_at:
-            for operation in slow:
-                if now - operation.started >= liveness:
-                    self._sound_at = now + liveness
-                    for link in {link for link in operation.stuck or () if link and link.awaits_network}:
-                        self._chore(self._sound(operation, link.peer))
+            links = {
+                operation.lane.ranks[peer]: operation
+                for operation in slow
+                if now - operation.started >= liveness
+                for peer in operation.waits_for()
+                if self.link_manager.is_tcp(operation.lane, operation.seq < 0, peer)
+            }
+            for peer, operation in links.items():
+                self._sound_at = now + liveness
+                self._chore(self._sound(operation, peer))
 
     async def _explain(self, operation: AnyOperation) -> None:
         try:
-            verdict = printable((await self.session.call(m.Explain(), m.Ok, VERDICT_PATIENCE)).value)
+            verdict = printable((await self.session.call(m.Explain(), m.Ok, VERDICT_TIMEOUT)).value)
         except Error as error:
             verdict = str(error)
         if not operation.done():
@@ -272,11 +248,16 @@ class Generation:
             self.trouble(operation, LinkFailure(peer, text))
 
 
-def _last_collective(steps: list[m.Step]) -> list[m.Step]:
-    return [step for step in steps if step.seq is not None][-1:]
+def _end_of_message(description: bytes, tag: int) -> tuple[dict[str, str], str]:
+    """The fields and the call site. A peer wrote it, so it may be anything."""
+    try:
+        fields, site = msgpack.unpackb(description)
+        return {str(name): str(value) for name, value in fields.items()} | {"tag": str(tag)}, str(site)
+    except (ValueError, TypeError, AttributeError):
+        return {"shape": "something unreadable"}, ""
 
 
-def _deed(error: BaseException) -> str:
+def _reason(error: BaseException) -> str:
     if isinstance(error, asyncio.CancelledError):
         return "was cancelled"
     while isinstance(error, BaseExceptionGroup):  # a task group's wrapper says nothing

@@ -14,7 +14,7 @@ from pgcomm._control.session import Session
 from pgcomm._membership import setup_log
 from pgcomm._membership.generation import Generation
 from pgcomm._membership.stacks import describe_stacks
-from pgcomm._runtime.background import until_done
+from pgcomm._runtime.work import until_done
 from pgcomm._transport.link_manager import Knock
 from pgcomm._transport.listener import Listener
 from pgproto import messages as m
@@ -92,9 +92,6 @@ class Membership:
         # A little over, so that a member that is expelled for being late does not take the others along.
         patience = self.terms.join_timeout + 1.0 if timeout is None else timeout
         try:
-            told = asyncio.Event()
-            old.engine.when_quiet(told.set)  # so that a fault of this rank reaches the daemon first
-            await told.wait()
             new = await self._enter(m.Regroup(old.formed.generation), "regroup", patience)
         except GroupError:
             raise
@@ -125,10 +122,10 @@ class Membership:
             raise
         finally:
             await asyncio.shield(self._begin_to_leave())
-        if engine.unseen is not None and (unseen := engine.unseen.error) is not None:
-            engine.unseen.error = None
+        if engine.unseen is not None:
             if error is None:
-                raise unseen
+                engine.unseen.raise_if_unseen()
+            engine.unseen.error = None
 
     def lose(self, error: Error) -> None:
         """This membership is over, and only a new join can follow."""
@@ -169,8 +166,6 @@ class Membership:
     @staticmethod
     async def _quiet(generation: Generation) -> None:
         await generation.released.wait()
-        for operation in generation.engine.pending():
-            await until_done(operation)
         for free in generation.freeing:
             await free()
 
@@ -190,6 +185,9 @@ class Membership:
         generation = self.generation = Generation(self.session, self._listener, formed, self.terms.timeout)
         if self._last_ending is not None:  # it may have come in one packet with the reply
             self._on_event(self._last_ending)
+        if conflict := setup_log.conflict(formed):
+            generation.blame_self(conflict)  # so that a rank of an earlier release hears of it too
+            raise conflict
         setup_log.warn_of_differences(formed)
         async with self._formed:
             self._formed.notify_all()
@@ -228,7 +226,7 @@ class Membership:
                 if generation is not None and event.generation == generation.formed.generation:
                     generation.end(from_ending(event))
             case m.Inquire():
-                report = m.Report() if generation is None else generation.report()
+                report = m.Report() if generation is None else generation.reports.full()
                 report.inquiry, report.stacks = (
                     event.inquiry,
                     describe_stacks(self._caller_loop) if event.stacks else None,

@@ -6,14 +6,20 @@ import logging
 import os
 import platform
 import re
+from collections.abc import Mapping
 
 import numpy as np
 
 import pgproto
+from pgcomm._base.errors import JoinError
 from pgcomm._base.log import log
+from pgcomm._native import core
 from pgproto import messages as m
 from pgproto.text import printable
 
+# The daemon returns the first few differences by name, so this one must sort early.
+_FORMAT = "Link format"
+_VERSION = "pgcomm version"
 _ALWAYS_SHOWN = ("NCCL_DEBUG", "TORCH_DISTRIBUTED_DEBUG")
 _SECRET = re.compile("TOKEN|SECRET|PASSW|KEY|CREDENTIAL")
 # These name a machine's own devices and files, or only affect what it logs.
@@ -48,13 +54,25 @@ def shared_settings() -> dict[str, str]:
     variables = {
         name: value for name, value in _variables("NCCL_").items() if not _MAY_DIFFER.fullmatch(name)
     }
-    return {"pgcomm version": pgproto.__version__, **variables}
+    return {_FORMAT: str(core.LINK_FORMAT), _VERSION: pgproto.__version__, **variables}
+
+
+def conflict(formed: m.Formed) -> JoinError | None:
+    """Why these ranks cannot exchange data, if they cannot."""
+    if _FORMAT not in formed.differences:
+        return None
+    formats = _parties(formed.differences[_FORMAT]).replace("unset", "1")  # the first had no name
+    versions = f" (pgcomm {_parties(formed.differences[_VERSION])})" if _VERSION in formed.differences else ""
+    return JoinError(f"ranks differ in their link format: {formats}{versions}. Install one version on all")
+
+
+def _parties(values: Mapping[str, str]) -> str:
+    return printable("; ".join(f"{value} on rank(s) {ranks}" for value, ranks in values.items()))
 
 
 def warn_of_differences(formed: m.Formed) -> None:
     for name, values in formed.differences.items():
-        parties = "; ".join(f"{value} on rank(s) {ranks}" for value, ranks in values.items())
-        log.warning("ranks differ in %s: %s", printable(name), printable(parties))
+        log.warning("ranks differ in %s: %s", printable(name), _parties(values))
 
 
 def record(title: str, facts: dict[str, object]) -> None:

@@ -9,7 +9,7 @@ import atexit
 import contextlib
 import os
 import threading
-from collections.abc import Callable, Coroutine, Generator, Iterator
+from collections.abc import Callable, Coroutine, Iterator
 from types import TracebackType
 from typing import Any, Generic, Protocol, TypeVar
 
@@ -120,7 +120,7 @@ class Task(Work[T]):
         else:
             self._succeed(task.result())
 
-    def _interrupt(self, deed: str) -> None:
+    def _interrupt(self, reason: str) -> None:
         # One turn later, so that the coroutine has begun and its clean-up runs.
         self._background.call(self._background.loop.call_soon, self._cancel_task)
 
@@ -130,20 +130,6 @@ class Task(Work[T]):
 
     def _take_back(self) -> Work[Any] | None:
         return None if self._undo is None else self._undo(self._value)
-
-
-async def until_done(work: Work[Any]) -> None:
-    """Wait for it on the background thread, without driving it, cancelling it or seeing its error."""
-    if not work.done():
-        await _Sleeper(work)
-
-
-class _Sleeper:
-    def __init__(self, work: Work[Any]) -> None:
-        self._work = work
-
-    def __await__(self) -> Generator[Any, None, None]:
-        return self._work._sleep()
 
 
 class Resource(Protocol):

@@ -1,130 +1,220 @@
-"""An operation of a group, and the lane that fixes its order."""
+"""An operation of a group, and the lane that fixes its order. The core holds their state."""
 
-from collections import deque
-from collections.abc import Callable, Iterable
+import asyncio
+import os
+import sys
+import zlib
+from collections.abc import Callable, Iterable, Sequence
 from time import monotonic
-from typing import Any, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, Protocol, Self, TypeVar
 
+import numpy as np
+
+from pgcomm._base import arrays
 from pgcomm._base.signature import Signature, Site, describe_site
-from pgcomm._runtime.steps import Steps
-from pgcomm._runtime.work import Work
-from pgcomm._transport.wire import Wire
+from pgcomm._native import core
+from pgcomm._runtime.steps import ELSEWHERE, Awaited, Steps
+from pgcomm._runtime.work import Unseen, Work, finished
 from pgproto import messages as m
 from pgproto.schema import NO_RANKS, Ranks
 from pgproto.text import ranges
 
 T = TypeVar("T")
 
-HISTORY = 8
+ANY_PEER = -1
 
 
 class Driver(Protocol):
-    def drive(self, operation: "Operation[Any]", until: float) -> bool: ...
+    core: core.Engine
 
-    def wake(self) -> None: ...
+    def advance(self, operation: "Operation[Any]", until: float) -> bool: ...
 
-    def interrupt(self, operation: "Operation[Any]", deed: str) -> None: ...
+    def step(self, operation: "Operation[Any]") -> bool: ...
 
-    def take_back(self, operation: "Operation[Any]") -> Work[None]: ...
+    def give_up(self, reason: str, operation: "Operation[Any] | None" = None) -> None: ...
+
+    def refuse(self, operation: "Operation[Any]") -> None: ...
 
 
-class Lane:
-    """A series of collectives that all its ranks call in one order: a group's, or a channel's."""
+if TYPE_CHECKING:
+    _CoreLane = core.Lane[Work[Any]]
+else:
+    _CoreLane = core.Lane
 
-    __slots__ = ("driver", "history", "name", "next_seq", "queue", "ranks", "wire")
 
-    def __init__(self, driver: Driver, name: str, wire: Wire) -> None:
-        self.driver = driver
-        self.name = name
-        self.wire = wire
-        self.ranks = Ranks(f"0-{wire.size - 1}" if isinstance(wire.ranks, range) else ranges(wire.ranks))
-        self.next_seq = 0
-        self.queue: deque[Operation[Any]] = deque()
-        self.history: deque[tuple[int | None, Signature, Site, float]] = deque(maxlen=HISTORY)
+class Lane(_CoreLane):
+    """A series of collectives that all its ranks call in one order, and their messages.
+
+    A group, each subgroup and each channel has one.
+    """
+
+    driver: Driver
+    name: str
+    ranks: Sequence[int]  # in the joined group
+    ranks_text: Ranks
+    unseen: Unseen | None = None  # the failure of its work
+    # Its user's: for calls that have no plan, and for a collective whose ranks called it from other tasks.
+    prepare: Callable[..., Work[Any]]
+    prepare_message: Callable[..., Work[Any]]
+    compare_tasks: Callable[["Operation[Any]"], Steps[None]]
+
+    def __new__(
+        cls, driver: Driver, id: int, name: str, ranks: Sequence[int], own: int, timeout: float
+    ) -> Self:
+        self = super().__new__(cls, driver.core, id, len(ranks), ranks.index(own), timeout)
+        self.driver, self.name, self.ranks = driver, name, ranks
+        self.ranks_text = Ranks(f"0-{len(ranks) - 1}" if isinstance(ranks, range) else ranges(ranks))
+        return self
+
+    def last_start(self) -> float:
+        return max((each[0] for each in self.history()), default=0.0)
 
     def past_steps(self, now: float) -> list[m.Step]:
-        return [
-            m.Step(self.name, seq, signature.fields, describe_site(*site), max(0.0, now - started), NO_RANKS)
-            for seq, signature, site, started in list(self.history)
-        ]
+        """The oldest first."""
+        past = sorted(self.history(), key=lambda each: each[:2])
+        return [_step(self, *each[1:], max(0.0, now - each[0]), NO_RANKS) for each in past]
 
 
-class Operation(Work[T]):
-    """A collective takes the lane's next number and waits its turn. A message has `peers` instead."""
+class Operation(core.Operation, Work[T]):
+    """The core runs it from start to end, unless it has a `body`."""
 
-    __slots__ = (
-        "begun",
-        "bulky",
-        "cancelled",
-        "cause",
-        "deadline",
-        "lane",
-        "nbytes",
-        "peers",
-        "seq",
-        "shielded",
-        "signature",
-        "site",
-        "started",
-        "steps",
-        "stuck",
-        "withdraw",
-    )
+    body: Steps[T] | None = None
+    awaited: Awaited = None  # what the body yielded last
+    registered: Awaited = None  # and of that, what will wake the engine
+    parent: "Operation[Any] | None" = None  # whose body waits for it, if it is quiet
+    peers: Iterable[int] | None = None  # of messages that the body moves, as ranks of the lane
+    # Its body goes on after a failure, a timeout or a cancel. It ends itself, by returning or raising, when
+    # the party that has its buffers or its outcome is done.
+    shielded = False
+    cancelled = troubled = False
+    stands_in = False  # for a call that was refused
+    # Asked when it is cancelled, in place of `withdraw`. True means that the generation is unharmed.
+    undo: Callable[[], bool] | None = None
+    lane: Lane
 
-    def __init__(
-        self,
-        lane: Lane,
-        signature: Signature,
-        steps: Steps[T],
-        site: Site,
-        timeout: float,
-        result: Any = None,
-    ) -> None:
-        """Its value is what `steps` returns, or else `result`."""
-        Work.__init__(self)
-        self._value = result
-        self.lane = lane
-        self.signature = signature
-        self.steps = steps
-        self.site = site
-        self.started = now = monotonic()
-        self.deadline = now + timeout
-        self.seq: int | None = None
-        self.peers: Iterable[int] | None = None  # as ranks of the joined group
-        self.stuck: Any = None
-        self.begun = self.shielded = self.cancelled = False
-        self.nbytes = 0  # of its host arrays, roughly
-        self.bulky = False  # so long that a hop between threads is nothing to it: its caller does not drive
-        self.cause: Exception | None = None  # why it cannot go on
-        # Asked, under the engine's lock, when it is cancelled. True means that the generation is unharmed.
-        self.withdraw: Callable[[], bool] | None = None
+    await_slowly = Work.__await__
+    wait_slowly = Work.wait
 
     def __repr__(self) -> str:
         return f"<Work {self.title}: {'done' if self._done else 'pending'}>"
 
     @property
     def title(self) -> str:
-        number = "" if self.seq is None else f" #{self.seq}"
+        number = "" if self.seq < 0 else f" #{self.seq}"
         label = f" {self.signature.fields['label']}" if "label" in self.signature.fields else ""
         lane = f" on {self.lane.name}" if self.lane.name else ""
         return f"{self.signature.fields['operation']}{number}{label}{lane}"
 
-    def step(self) -> m.Step:
-        ranks = self.lane.ranks if self.peers is None else Ranks(ranges(self.peers))
-        site = describe_site(*self.site)
-        return m.Step(
-            self.lane.name, self.seq, self.signature.fields, site, monotonic() - self.started, ranks
-        )
+    def as_step(self) -> m.Step:
+        lane, ranks = self.lane, self.lane.ranks_text
+        if self.seq < 0:
+            peers = set(self.waits_for() if self.peers is None else self.peers)
+            peers = set(range(lane.size)) - {lane.rank} if ANY_PEER in peers else peers
+            ranks = Ranks(ranges(lane.ranks[peer] for peer in peers))
+        return _step(lane, self.seq, self.tag, self.signature, self.site, monotonic() - self.started, ranks)
+
+    def start(self, timeout: float, result: Any, *, ordered: bool, by_task: bool = False) -> Self:
+        """Leave what was loaded to the core. `by_task`: the ranks compare the tasks that called it."""
+        self._value = result
+        self.submit(timeout, ordered, False, False, by_task)
+        return self
+
+    def start_body(
+        self, body: Steps[T], timeout: float, *, ordered: bool = True, by_task: bool = False
+    ) -> Self:
+        self.body = body
+        self.submit(timeout, ordered, True, False, by_task)
+        self.lane.driver.step(self)
+        return self
+
+    def run(
+        self, schedule: core.Schedule, buffers: tuple[Any, ...], before: Any = (), after: Any = ()
+    ) -> Steps[None]:
+        """For a body. After a failure it never returns."""
+        awaited = (self,) if self.load(schedule, buffers, before, after) else ELSEWHERE
+        while not (awaited and self.paused):
+            yield awaited
+        if self.doubtful_origins:
+            yield from self.lane.compare_tasks(self)
+
+    def resume_to_compare_tasks(self) -> None:
+        def body(result: T) -> Steps[T]:
+            yield from self.lane.compare_tasks(self)
+            return result
+
+        self.body = body(self._value)
+
+    def spoil(self, error: BaseException, unseen: Unseen | None) -> None:
+        if not self._done:
+            self._unseen = unseen
+            self.fail(error)
+
+    def forget_body(self) -> None:
+        """It has ended, and must not keep the caller's memory."""
+        self.body = self.awaited = self.registered = None
+
+    def tell_waiters(self) -> None:
+        self._notify()
+
+    def refused(self) -> None:
+        self.lane.driver.refuse(self)
+
+    def _when_done(self, callback: Callable[[], object]) -> None:
+        self.watch()
+        super()._when_done(callback)
 
     def _advance(self, until: float) -> bool:
-        return self.lane.driver.drive(self, until)
+        return self.lane.driver.advance(self, until)
 
     def _hand_over(self) -> None:
-        self.lane.driver.wake()
+        self.lane.driver.core.hand_over()
+        if self.body is not None:
+            self.lane.driver.core.announce()
 
-    def _interrupt(self, deed: str) -> None:
-        self.lane.driver.interrupt(self, deed)
+    def _interrupt(self, reason: str) -> None:
+        if not self._done and not self._withdrawn():
+            self.cancelled = True
+            self.lane.driver.give_up(reason, self)
 
     def _take_back(self) -> Work[None] | None:
         # A message or a commit that succeeded, and that its caller will never hear of, must not vanish.
-        return None if self.withdraw is None else self.lane.driver.take_back(self)
+        if self.undo is None and not self.receives:
+            return None
+        if not self._withdrawn():
+            self.lane.driver.give_up("cancelled", self)
+        return finished(None)
+
+    def _withdrawn(self) -> bool:
+        if self.undo is None:
+            return self.withdraw(asyncio.CancelledError())
+        if undone := self.undo():
+            self.fail(asyncio.CancelledError())
+        return undone
+
+
+def _step(
+    lane: Lane, seq: int, tag: int, signature: Signature, site: Site, age: float, ranks: Ranks
+) -> m.Step:
+    fields = signature.fields | {"tag": str(tag)} if seq < 0 else signature.fields
+    return m.Step(lane.name, None if seq < 0 else seq, fields, describe_site(*site), age, ranks)
+
+
+def function_of(task: asyncio.Task[Any]) -> str:
+    return str(getattr(task.get_coro(), "__qualname__", "a task"))
+
+
+def origin_of(task: asyncio.Task[Any]) -> int:
+    return zlib.crc32(function_of(task).encode(errors="replace")) or 1
+
+
+def look_past(directory: str) -> None:
+    """Code in `directory` calls on a program's behalf, so it is no call site."""
+    core.libraries.append(directory + os.sep)
+
+
+look_past(os.path.dirname(os.path.dirname(__file__)))
+# Python 3.11's own `current_task` is interpreted, and would take a tenth of a small collective.
+_current_task = (
+    asyncio.current_task if sys.version_info >= (3, 12) else vars(asyncio.tasks)["_current_tasks"].get
+)
+core.configure(Operation, np.ndarray, arrays.describe, asyncio._get_running_loop, _current_task, origin_of)

@@ -14,15 +14,15 @@ def new_socket(family: int) -> socket.socket:
     return sock
 
 
-async def dial(host: str, port: int, patience: float) -> socket.socket:
+async def dial(host: str, port: int, timeout: float) -> socket.socket:
     """Connect to the first of the host's addresses that answers. Raises OSError."""
     loop = asyncio.get_running_loop()
-    async with asyncio.timeout(max(patience, 10.0)):
+    async with asyncio.timeout(max(timeout, 10.0)):
         candidates = await loop.getaddrinfo(host, port, type=socket.SOCK_STREAM)
     failure = OSError(f"{host} has no address")
     for family, _, _, _, where in candidates:
         try:
-            sock = await dial_at(family, where, patience)
+            sock = await dial_at(family, where, timeout)
         except OSError as error:
             failure = error
         else:
@@ -31,10 +31,10 @@ async def dial(host: str, port: int, patience: float) -> socket.socket:
     raise failure
 
 
-async def dial_at(family: int, where: str | tuple[object, ...], patience: float) -> socket.socket:
+async def dial_at(family: int, where: str | tuple[object, ...], timeout: float) -> socket.socket:
     sock = new_socket(family)
     try:
-        async with asyncio.timeout(patience):
+        async with asyncio.timeout(timeout):
             await asyncio.get_running_loop().sock_connect(sock, where)
         # A port in the ephemeral range that nobody listens on can connect to itself.
         if sock.getsockname() == sock.getpeername():
@@ -45,14 +45,14 @@ async def dial_at(family: int, where: str | tuple[object, ...], patience: float)
     return sock
 
 
-def keep_alive(sock: socket.socket, patience: float) -> socket.socket:
-    """Make a connection fail once the other kernel has not answered for about `patience` seconds.
+def keep_alive(sock: socket.socket, timeout: float) -> socket.socket:
+    """Make a connection fail once the other kernel has not answered for about `timeout` seconds.
 
     Otherwise an end that only listens never learns that the other end has dropped it. A busy or frozen
     process is not affected, because its kernel answers.
     """
     if sock.family != socket.AF_UNIX:
-        pause = max(1, int(min(patience, 3600) / 4))
+        pause = max(1, int(min(timeout, 3600) / 4))
         sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
         for option, value in [
             (socket.TCP_KEEPIDLE, pause),

@@ -4,11 +4,14 @@ import asyncio
 import contextlib
 import math
 import threading
-from collections.abc import Callable, Coroutine, Generator
+import types
+from collections.abc import Callable, Coroutine, Generator, Iterator
 from time import monotonic, thread_time
 from typing import Any, Generic, TypeVar
 
+from pgcomm._base.errors import Error
 from pgcomm._base.log import log
+from pgcomm._native import core
 
 T = TypeVar("T")
 
@@ -17,14 +20,16 @@ LITTLE_ELSE = TURN / 8
 
 
 class _Turn(threading.local):
-    """The share of the running loop that all awaits of one thread draw on."""
+    """The share of the running loop that all awaits of one thread draw on, and what the thread is at."""
 
     ends = 0.0
     taken = False  # and the loop has not come round since
     blocking = False  # inside `block`
+    stepping = False  # inside an operation's body, which nothing else can finish meanwhile
 
     def take(self) -> None:
         self.ends, self.taken = monotonic() + TURN, True
+        core.end_turn_at(self.ends)
         if loop := asyncio._get_running_loop():  # a forked child that unwinds its parent's stack has none
             loop.call_soon(setattr, self, "taken", False)
 
@@ -47,6 +52,11 @@ class Unseen:
 
     __del__ = report
 
+    def raise_if_unseen(self) -> None:
+        error, self.error = self.error, None
+        if error is not None:
+            raise error
+
 
 class Work(Coroutine[Any, Any, T], Generic[T]):
     """An operation that has started. It advances whether or not it is awaited.
@@ -56,12 +66,10 @@ class Work(Coroutine[Any, Any, T], Generic[T]):
     and that await ends once the library is done with the buffers.
     """
 
-    __slots__ = ("_callbacks", "_delivered", "_done", "_error", "_runs", "_unseen", "_value")
-
-    def __init__(self) -> None:
-        self._done = self._delivered = False
-        self._error: BaseException | None = None
-        self._callbacks: list[Callable[[], object]] = []
+    _done = _delivered = False
+    _value: T
+    _error: BaseException | None = None
+    _unseen: Unseen | None = None
 
     def done(self) -> bool:
         """Whether it has ended, by result, error or cancellation."""
@@ -79,6 +87,8 @@ class Work(Coroutine[Any, Any, T], Generic[T]):
 
     def wait(self) -> T:
         """Block this thread until it has ended, and return its result. Ctrl-C cancels it."""
+        if _turn.stepping and not self._done:
+            raise Error("a signal handler cannot wait here: it interrupted one of pgcomm's operations")
         try:
             self._block()
         except BaseException as error:
@@ -104,7 +114,7 @@ class Work(Coroutine[Any, Any, T], Generic[T]):
     def _hand_over(self) -> None:
         pass
 
-    def _interrupt(self, deed: str) -> None:
+    def _interrupt(self, reason: str) -> None:
         """Make it end soon."""
 
     def _take_back(self) -> "Work[Any] | None":
@@ -116,8 +126,7 @@ class Work(Coroutine[Any, Any, T], Generic[T]):
     def _succeed(self, value: T) -> None:
         self._value = value
         self._done = True
-        if self._callbacks:
-            self._notify()
+        self._notify()
 
     def _fail(self, error: BaseException, unseen: Unseen | None = None) -> None:
         self._error, self._unseen = error, unseen
@@ -125,14 +134,15 @@ class Work(Coroutine[Any, Any, T], Generic[T]):
         self._notify()
 
     def _when_done(self, callback: Callable[[], object]) -> None:
-        self._callbacks.append(callback)
+        vars(self).setdefault("_callbacks", []).append(callback)
         if self._done:
             self._notify()
 
     def _notify(self) -> None:
-        with contextlib.suppress(IndexError):  # two threads may be emptying the list
-            while True:
-                self._callbacks.pop(0)()
+        if callbacks := vars(self).get("_callbacks"):
+            with contextlib.suppress(IndexError):  # two threads may be emptying the list
+                while True:
+                    callbacks.pop(0)()
 
     # Waiting
 
@@ -189,8 +199,8 @@ class Work(Coroutine[Any, Any, T], Generic[T]):
         yield from future.__await__()
 
     def _block(self) -> None:
-        if not self._done:
-            self._advance(math.inf)
+        while not self._done and self._advance(math.inf):
+            pass
         if not self._done:
             ended = threading.Lock()
             ended.acquire()
@@ -213,21 +223,22 @@ class Work(Coroutine[Any, Any, T], Generic[T]):
 
     def _abandon(self, error: BaseException) -> None:
         for work in self._wind_up(f"was interrupted by {type(error).__name__}"):
-            work._block()
+            if not _turn.stepping:
+                work._block()
 
-    def _wind_up(self, deed: str) -> Generator["Work[Any]", None, None]:
+    def _wind_up(self, reason: str) -> Generator["Work[Any]", None, None]:
         """Yields what must end before the interrupted caller may go on."""
         if not self._done:
-            self._interrupt(deed)
+            self._interrupt(reason)
             yield self
         if self._error is None and not self._delivered and (undo := self._take_back()):
-            self._error, self._unseen = asyncio.CancelledError(), None
+            self._error = asyncio.CancelledError()
             yield undo
 
     # The coroutine protocol. Several tasks may run one Work, each with an await of its own.
 
     def send(self, value: Any) -> Any:
-        return self._resume(lambda run: run.send(value), self.__await__)
+        return self._resume(next, self.__await__)
 
     def throw(self, kind: Any, value: Any = None, traceback: Any = None) -> Any:
         error = value if value is not None else kind() if isinstance(kind, type) else kind
@@ -272,9 +283,18 @@ def block(coroutine: Coroutine[Any, Any, T]) -> T:
     raise AssertionError("a blocking coroutine awaited something that is no Work")
 
 
-def when_done(work: Work[Any], callback: Callable[[], object]) -> None:
-    """`callback` runs on whichever thread sees the work end, so it must not block."""
-    work._when_done(callback)
+class Promise(Work[T]):
+    """Work that its maker ends, from any thread."""
+
+    def succeed(self, value: T) -> None:
+        self._succeed(value)
+
+    def follow(self, other: Work[T]) -> None:
+        """End as `other` has."""
+        if other._error is None:
+            self._succeed(other._value)
+        else:
+            self._fail(other._error, other._unseen)
 
 
 def finished(value: T) -> Work[T]:
@@ -287,3 +307,50 @@ def failed(error: BaseException) -> Work[Any]:
     work: Work[Any] = Work()
     work._fail(error)
     return work
+
+
+# What the library does with work that is not its own. Users see none of it on `Work`.
+
+
+def when_done(work: Work[Any], callback: Callable[[], object]) -> None:
+    """`callback` runs on whichever thread sees the work end, so it must not block."""
+    work._when_done(callback)
+
+
+@types.coroutine
+def until_done(work: Work[Any]) -> Generator[Any, None, None]:
+    """Await its end, without driving it, cancelling it or seeing its error."""
+    if not work._done:
+        yield from work._sleep()
+
+
+def succeeded(work: Work[Any]) -> bool:
+    return work._done and work._error is None
+
+
+def advance(work: Work[Any], until: float) -> bool:
+    """Use this thread to get on with it. After True, do so again soon, or call `hand_over`."""
+    return bool(work._advance(until))
+
+
+def hand_over(work: Work[Any]) -> None:
+    work._hand_over()
+
+
+def interrupt(work: Work[Any], reason: str) -> None:
+    work._interrupt(reason)
+
+
+def abandon(work: Work[Any], error: BaseException) -> None:
+    """Cancel it because `error` has interrupted its caller, and block until its buffers are free."""
+    work._abandon(error)
+
+
+def step(body: Iterator[T]) -> T:
+    """The next step of an operation's body."""
+    outer = _turn.stepping
+    try:
+        _turn.stepping = True
+        return next(body)
+    finally:
+        _turn.stepping = outer

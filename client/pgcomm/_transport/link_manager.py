@@ -1,40 +1,38 @@
 """The links of one generation: opened on first use, by either end, and only between members."""
 
 import asyncio
+import contextlib
 import errno
+import hashlib
 import hmac
 import os
 import socket
 import struct
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 from typing import NamedTuple
 
 from pgcomm._base.errors import Error
-from pgcomm._base.log import log
+from pgcomm._native import core
 from pgcomm._runtime import sockets
 from pgcomm._runtime.background import Background
-from pgcomm._runtime.steps import LinkFailure
-from pgcomm._transport import shm
-from pgcomm._transport.link import Link, OwnLink
-from pgcomm._transport.listener import NONCE_SIZE, Listener, Stranger, read, readable
-from pgcomm._transport.loans import Seal
-from pgcomm._transport.tcp import TcpLink
+from pgcomm._runtime.operation import Lane
+from pgcomm._transport.listener import NO_DESCRIPTORS, NONCE_SIZE, Listener, Stranger, read, readable
 from pgproto import messages as m
 from pgproto.address import Address
 
 _KNOCK = struct.Struct(f"<QQ16s{NONCE_SIZE}s32s")
 _PROOF_SIZE = 32
-_ACCEPTED, _CROSSED = b"+", b"x"
-_NO_DESCRIPTORS = (errno.EMFILE, errno.ENFILE)
-_RAISE_THE_LIMIT = "too many open files: raise the limit (ulimit -n), or use fewer channels and subgroups"
+_ACCEPTED, _CROSSED, _NO_DESCRIPTORS = b"+", b"x", b"!"
+_CLOSED, _GARBLED, _UNOPENED = -1, -2, -3  # the core's errors, beside those of the system
+_RAISE_THE_LIMIT = "too many open files: raise the limit (ulimit -n), or close channels and subgroups"
 
-Key = tuple[bytes, int]  # a wire's id, and the peer
+Key = tuple[bytes, int]  # the id of a lane's links, and the peer's rank in the joined group
 
 
 class Knock(NamedTuple):
     generation: int
     rank: int
-    wire: bytes
+    links: bytes
     nonce: bytes
     proof: bytes
 
@@ -43,8 +41,14 @@ class Knock(NamedTuple):
         return cls(*_KNOCK.unpack(await read(sock, _KNOCK.size)))
 
 
+class _Opened(NamedTuple):
+    sock: socket.socket
+    segment: int  # the descriptor of the shared memory until the core has mapped it; -1 on TCP
+    dialled: bool
+
+
 class LinkManager:
-    """`link` is for whichever thread drives the engine. The rest runs on the background thread."""
+    """It lives on the background thread. It owns the sockets, which the core only uses."""
 
     def __init__(
         self,
@@ -52,49 +56,62 @@ class LinkManager:
         listener: Listener,
         formed: m.Formed,
         look_up: Callable[[int], Awaitable[m.Endpoint]],
-        wake: Callable[[], None],
-        seal: Seal,
     ) -> None:
         self._background = background
         self._listener = listener
         self._formed = formed
         self._look_up = look_up
-        self._wake = wake
-        self._seal = seal
-        self._links: dict[Key, Link] = {}
-        self._wanted: dict[Key, LinkFailure | None] = {}
+        self._lanes: dict[bytes, tuple[Lane, bool]] = {}  # and whether the links are those for its messages
+        self._links: dict[bytes, dict[int, _Opened]] = {}  # a peer may open one before its lane is made here
+        self._failures: dict[Key, str] = {}
         self._dials: dict[Key, asyncio.Task[None]] = {}
         self._endpoints: dict[int, m.Endpoint] = {}
         self._retired: set[bytes] = set()
         self._closed = False
 
-    def link(self, wire: bytes, peer: int) -> Link | None:
-        """None while it is being opened; the engine is woken when that ends."""
-        key = (wire, peer)
-        if peer == self._formed.rank:
-            return OwnLink(peer)
-        if link := self._links.get(key):
-            return link
-        if key not in self._wanted:
-            self._wanted[key] = None
-            self._background.call(self._start_dial, key)
-        if failure := self._wanted[key]:
-            raise LinkFailure(peer, failure.text)
-        return None
+    def add(self, lane: Lane) -> None:
+        for messages in (False, True):
+            links = _id_of(lane, messages)
+            if links not in self._lanes and links not in self._retired and not self._closed:
+                self._lanes[links] = lane, messages
+                for peer, opened in list(self._links.get(links, {}).items()):
+                    self._attach((links, peer), opened)
 
-    def retire(self, wires: set[bytes]) -> None:
-        """Close the links of some wires for good."""
-        self._retired |= wires
-        for key in [key for key in list(self._wanted) if key[0] in wires]:
-            del self._wanted[key]
-            if key in self._dials:
-                self._dials[key].cancel()
-        for key in [key for key in self._links if key[0] in wires]:
-            self._links.pop(key).close()
+    def open(self, lane: Lane, messages: bool, peer: int) -> None:
+        """`peer` is a rank of the lane, here and in the next two methods."""
+        self.add(lane)
+        key = links, rank = _id_of(lane, messages), lane.ranks[peer]
+        if links in self._lanes and rank not in self._links.get(links, ()) and key not in self._dials:
+            self._dials[key] = self._background.spawn(self._dial(key))
+
+    def is_tcp(self, lane: Lane, messages: bool, peer: int) -> bool:
+        opened = self._links.get(_id_of(lane, messages), {}).get(lane.ranks[peer])
+        return opened is not None and opened.sock.family != socket.AF_UNIX
+
+    def failure(self, lane: Lane, messages: bool, peer: int, error: int) -> str:
+        """What the core's error number means."""
+        rank = lane.ranks[peer]
+        if error == _UNOPENED:
+            return self._failures[_id_of(lane, messages), rank]
+        cause = {_CLOSED: "it was closed", _GARBLED: "what came over it is garbled"}.get(error)
+        endpoint = self._endpoints.get(rank)
+        where = "" if endpoint is None else f" with {Address(*self._listener.route(endpoint)).host_and_port}"
+        link = f"TCP connection{where}" if self.is_tcp(lane, messages, peer) else "shared-memory link"
+        return f"{link}: {cause or os.strerror(error).lower()}"
+
+    def retire(self, lanes: Iterable[Lane]) -> None:
+        """Close their links for good."""
+        for lane in lanes:
+            lane.free()
+            for links in (_id_of(lane, False), _id_of(lane, True)):
+                self._retired.add(links)
+                self._drop(links)
 
     def close(self) -> None:
+        """The engine has halted."""
         self._closed = True
-        self.retire({wire for wire, _ in (*self._links, *self._wanted)})
+        for links in {*self._lanes, *self._links}:
+            self._drop(links)
 
     async def unreachable(self, peer: int) -> str | None:
         """Why a new connection to `peer` cannot be made, if it cannot."""
@@ -112,31 +129,67 @@ class LinkManager:
 
     async def admit(self, sock: socket.socket, nonce: bytes, knock: Knock) -> bool:
         """Answer a knock. True if the socket has become a link."""
-        key = (knock.wire, knock.rank)
+        key = (knock.links, knock.rank)
         genuine = hmac.compare_digest(knock.proof, self._proof(b"knock", nonce, key))
-        if not genuine or self._closed or knock.wire in self._retired:
+        if not genuine or self._closed or knock.links in self._retired:
             return False
         proof = self._proof(b"answer", knock.nonce, key)
         # When both ends dial at once, the lower rank's connection is the one.
-        if key in self._links or (key in self._dials and self._formed.rank < knock.rank):
+        if knock.rank in self._links.get(knock.links, ()) or (
+            key in self._dials and self._formed.rank < knock.rank
+        ):
             sock.send(_CROSSED + proof, socket.MSG_NOSIGNAL)
             return False
+        segment = -1
         try:
-            self._links[key] = _accept(knock.rank, sock, _ACCEPTED + proof, self._seal)
+            if sock.family == socket.AF_UNIX:
+                segment = core.new_segment()
+                socket.send_fds(sock, [_ACCEPTED + proof], [segment], socket.MSG_NOSIGNAL)
+            else:
+                sock.send(_ACCEPTED + proof, socket.MSG_NOSIGNAL)
         except OSError as error:
-            if error.errno in _NO_DESCRIPTORS:  # the peer will only see a closed connection
-                log.error("rank %d cannot accept a link: %s", self._formed.rank, _RAISE_THE_LIMIT)
+            if segment >= 0:
+                os.close(segment)
+            if error.errno in NO_DESCRIPTORS:
+                sock.send(_NO_DESCRIPTORS + proof, socket.MSG_NOSIGNAL)
             raise
-        self._wake()
+        self._attach(key, _Opened(sock, segment, False))
         return True
 
-    def _proof(self, role: bytes, nonce: bytes, dialled_by: Key) -> bytes:
-        wire, rank = dialled_by
-        return hmac.digest(self._formed.secret, role + nonce + wire + rank.to_bytes(8, "little"), "sha256")
+    def _attach(self, key: Key, opened: _Opened) -> None:
+        links, rank = key
+        self._links.setdefault(links, {})[rank] = opened
+        if links in self._lanes:
+            lane, messages = self._lanes[links]
+            if opened.sock.family != socket.AF_UNIX:
+                opened.sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            self._links[links][rank] = opened._replace(segment=-1)
+            try:
+                if rank in lane.ranks:
+                    lane.attach(
+                        messages, lane.ranks.index(rank), opened.sock.fileno(), opened.segment, opened.dialled
+                    )
+            finally:
+                if opened.segment >= 0:
+                    os.close(opened.segment)
 
-    def _start_dial(self, key: Key) -> None:
-        if key not in self._links and key in self._wanted and not self._closed:
-            self._dials[key] = self._background.spawn(self._dial(key))
+    def _drop(self, links: bytes) -> None:
+        self._lanes.pop(links, None)
+        for key, dial in self._dials.items():
+            if key[0] == links:
+                dial.cancel()
+        for sock, segment, _ in self._links.pop(links, {}).values():
+            if segment >= 0:
+                os.close(segment)
+            # Closing with input unread would reset a TCP connection, and discard what is still to be sent.
+            with sock, contextlib.suppress(OSError):
+                for _turn in range(64):
+                    if not sock.recv(2**18):
+                        break
+
+    def _proof(self, role: bytes, nonce: bytes, dialled_by: Key) -> bytes:
+        links, rank = dialled_by
+        return hmac.digest(self._formed.secret, role + nonce + links + rank.to_bytes(8, "little"), "sha256")
 
     async def _endpoint(self, peer: int) -> m.Endpoint:
         if peer not in self._endpoints:
@@ -147,48 +200,47 @@ class LinkManager:
         try:
             endpoint = await self._endpoint(key[1])
             sock = await self._listener.connect(endpoint)
-            link = None
+            opened = None
             try:
                 # No deadline here: a peer that does not answer is busy or frozen, which the daemon decides.
-                link = await self._knock(sock, endpoint, key)
+                opened = await self._knock(sock, endpoint, key)
             finally:
-                if link is None:
+                if opened is None:
                     sock.close()
-            if link is not None:
-                self._links[key] = link
+            if opened is not None:
+                self._attach(key, opened)
         except OSError as error:
-            self._wanted[key] = LinkFailure(key[1], self._cannot_connect(endpoint, error))
+            self._failures[key] = self._cannot_connect(endpoint, error)
+            lane, messages = self._lanes[key[0]]
+            lane.attach(messages, lane.ranks.index(key[1]), -1, -1, True)
         except Error:
             pass  # the generation is over, and the engine has been told
         finally:
             del self._dials[key]
-        self._wake()
 
-    async def _knock(self, sock: socket.socket, endpoint: m.Endpoint, key: Key) -> Link | None:
-        wire, peer = key
-        ours, nonce = (wire, self._formed.rank), os.urandom(NONCE_SIZE)
+    async def _knock(self, sock: socket.socket, endpoint: m.Endpoint, key: Key) -> _Opened | None:
+        links = key[0]
+        ours, nonce = (links, self._formed.rank), os.urandom(NONCE_SIZE)
         proof = self._proof(b"knock", await self._listener.greeting(sock, endpoint), ours)
         sock.send(
-            _KNOCK.pack(self._formed.generation, self._formed.rank, wire, nonce, proof), socket.MSG_NOSIGNAL
+            _KNOCK.pack(self._formed.generation, self._formed.rank, links, nonce, proof), socket.MSG_NOSIGNAL
         )
         await readable(sock)
         verdict, segments, _, _ = socket.recv_fds(sock, 1, 1)
         try:
             if not hmac.compare_digest(await read(sock, _PROOF_SIZE), self._proof(b"answer", nonce, ours)):
                 raise Stranger("the process there is not a member")
-            if verdict != _ACCEPTED:
-                return None
-            if sock.family != socket.AF_UNIX:
-                return TcpLink(peer, sock)
-            if not segments:
-                raise OSError(errno.EMFILE, "the memory's descriptor was dropped")
-            return shm.ShmLink(peer, sock, segments[0], side=1, seal=self._seal)
+            if verdict == _NO_DESCRIPTORS or (
+                verdict == _ACCEPTED and sock.family == socket.AF_UNIX and not segments
+            ):
+                raise OSError(errno.EMFILE, "one end has no descriptor for the memory")
+            return _Opened(sock, segments.pop() if segments else -1, True) if verdict == _ACCEPTED else None
         finally:
             for segment in segments:
                 os.close(segment)
 
     def _cannot_connect(self, endpoint: m.Endpoint, error: OSError) -> str:
-        if error.errno in _NO_DESCRIPTORS:
+        if error.errno in NO_DESCRIPTORS:
             return _RAISE_THE_LIMIT
         where = Address(*self._listener.route(endpoint)).host_and_port
         return (
@@ -197,14 +249,5 @@ class LinkManager:
         )
 
 
-def _accept(peer: int, sock: socket.socket, answer: bytes, seal: Seal) -> Link:
-    if sock.family != socket.AF_UNIX:
-        sock.send(answer, socket.MSG_NOSIGNAL)
-        return TcpLink(peer, sock)
-    segment = shm.new_segment()
-    try:
-        link = shm.ShmLink(peer, sock, segment, side=0, seal=seal)
-        socket.send_fds(sock, [answer], [segment], socket.MSG_NOSIGNAL)
-    finally:
-        os.close(segment)
-    return link
+def _id_of(lane: Lane, messages: bool) -> bytes:
+    return hashlib.blake2b(f"{'messages of ' * messages}{lane.name}".encode(), digest_size=16).digest()

@@ -11,11 +11,12 @@ from collections.abc import Awaitable, Callable
 from pgcomm._base.settings import advertised_address
 from pgcomm._runtime import fork, sockets
 from pgcomm._runtime.background import Background
-from pgcomm._transport import shm
 from pgproto import messages as m
 from pgproto.address import is_loopback
 
 MAGIC = b"PGL1"
+FULL = b"PGL!"  # in its place, from a process that cannot keep the connection
+NO_DESCRIPTORS = (errno.EMFILE, errno.ENFILE)
 ID_SIZE = NONCE_SIZE = 16
 
 Visitor = Callable[[socket.socket, bytes], Awaitable[bool]]
@@ -44,15 +45,16 @@ class Listener:
         local_host: str,
         daemon_host: str,
         public: bool,
-        patience: float,
+        timeout: float,
         visitor: Visitor,
     ) -> None:
-        self.patience = patience
+        self.timeout = timeout
         self._background = background
         self._daemon_host = daemon_host
         self._visitor = visitor
         self._tasks: set[asyncio.Task[None]] = set()
         self._sockets: list[socket.socket] = []
+        self._spare: socket.socket | None = sockets.new_socket(socket.AF_UNIX)
         identity = os.urandom(ID_SIZE)
         advertised = advertised_address()
         machine = _machine() if transport_setting() == "auto" else None
@@ -83,16 +85,18 @@ class Listener:
 
     async def connect(self, endpoint: m.Endpoint) -> socket.socket:
         """The kernel answers this even for a busy or frozen process. Raises OSError."""
-        patience = min(self.patience, 15.0)
+        timeout = min(self.timeout, 15.0)
         if endpoint.machine is not None and endpoint.machine == self.endpoint.machine:
             with contextlib.suppress(OSError):
-                return await sockets.dial_at(socket.AF_UNIX, _unix_name(endpoint.listener), patience)
-        return sockets.keep_alive(await sockets.dial(*self.route(endpoint), patience), self.patience)
+                return await sockets.dial_at(socket.AF_UNIX, _unix_name(endpoint.listener), timeout)
+        return sockets.keep_alive(await sockets.dial(*self.route(endpoint), timeout), self.timeout)
 
     async def greeting(self, sock: socket.socket, endpoint: m.Endpoint) -> bytes:
         """The nonce of the process at the other end, if that is `endpoint`'s. Raises OSError."""
         expected = MAGIC + endpoint.listener
         greeting = await read(sock, len(expected) + NONCE_SIZE)
+        if greeting.startswith(FULL):
+            raise OSError(errno.EMFILE, "the peer has too many open files")
         if not greeting.startswith(expected):
             raise Stranger("another program answers there")
         return greeting[len(expected) :]
@@ -127,6 +131,8 @@ class Listener:
         return sock
 
     def _close_sockets(self) -> None:
+        if self._spare is not None:
+            self._spare.close()
         while self._sockets:
             with self._sockets.pop() as sock:
                 self._background.loop.remove_reader(sock.fileno())
@@ -136,14 +142,27 @@ class Listener:
         try:
             sock = fork.close_in_child(listening.accept()[0])
         except OSError as error:
-            if error.errno in (errno.EMFILE, errno.ENFILE):  # it stays readable: do not spin
-                loop.remove_reader(listening.fileno())
+            if error.errno in NO_DESCRIPTORS and not self._turn_away(listening):
+                loop.remove_reader(listening.fileno())  # it stays readable: do not spin
                 loop.call_later(0.1, self._resume, listening)
             return
         sock.setblocking(False)
         task = self._background.spawn(self._greet(sock))
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
+
+    def _turn_away(self, listening: socket.socket) -> bool:
+        """Use the spare descriptor to say why, so that the peer does not wait in silence."""
+        if self._spare is not None:
+            self._spare.close()
+            self._spare = None
+        try:
+            with listening.accept()[0] as sock:
+                sock.send(FULL + bytes(ID_SIZE + NONCE_SIZE), socket.MSG_NOSIGNAL)
+            self._spare = sockets.new_socket(socket.AF_UNIX)
+        except OSError:
+            return False
+        return True
 
     def _resume(self, listening: socket.socket) -> None:
         if listening in self._sockets:
@@ -153,9 +172,9 @@ class Listener:
         kept, nonce = False, os.urandom(NONCE_SIZE)
         try:
             with contextlib.suppress(OSError):
-                async with asyncio.timeout(2 * self.patience):
+                async with asyncio.timeout(2 * self.timeout):
                     sock.send(MAGIC + self.endpoint.listener + nonce, socket.MSG_NOSIGNAL)
-                    kept = await self._visitor(sockets.keep_alive(sock, self.patience), nonce)
+                    kept = await self._visitor(sockets.keep_alive(sock, self.timeout), nonce)
         finally:
             if not kept:
                 sock.close()
@@ -187,8 +206,6 @@ def _unix_name(identity: bytes) -> str:
 
 def _machine() -> str | None:
     """The same for processes that can share memory: one kernel, and one namespace of abstract sockets."""
-    if not shm.AVAILABLE:
-        return None
     try:
         with open("/proc/sys/kernel/random/boot_id") as file:
             facts = (file.read(), os.readlink("/proc/thread-self/ns/net"))

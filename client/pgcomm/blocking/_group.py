@@ -6,10 +6,10 @@ from pgcomm._api.group import Group as AsyncGroup
 from pgcomm._api.join import join as async_join
 from pgcomm._api.mesh import Mesh, mesh_over
 from pgcomm.blocking._store import Store
-from pgcomm.blocking._wrap import Closing, Wrapper, opens, operation, waits
+from pgcomm.blocking._wrap import Closing, opens, operation, waits
 
 
-class Channel(Wrapper[AsyncChannel]):
+class Channel(Closing[AsyncChannel]):
     """`pgcomm.Channel`, with each operation waiting for its result. Ctrl-C cancels it.
 
     With `wait=False` an operation returns its `Work` instead, which has `wait()`.
@@ -42,9 +42,10 @@ class Channel(Wrapper[AsyncChannel]):
     send = operation(AsyncChannel.send)
     recv = operation(AsyncChannel.recv)
     exchange = operation(AsyncChannel.exchange)
+    close = waits(AsyncChannel.close)
 
 
-class Group(Channel, Closing[AsyncGroup]):
+class Group(Channel):
     """`pgcomm.Group`, with each method waiting for its result. `with` closes the latest generation."""
 
     __wrapped__: AsyncGroup
@@ -52,7 +53,7 @@ class Group(Channel, Closing[AsyncGroup]):
     def __init__(self, inner: AsyncGroup) -> None:
         super().__init__(inner)
         self._store = Store(inner.store)
-        self._channels: dict[str, Channel] = {}
+        self._channels: weakref.WeakValueDictionary[int, Channel] = weakref.WeakValueDictionary()
         self._subgroups: weakref.WeakValueDictionary[int, Group] = weakref.WeakValueDictionary()
 
     def __repr__(self) -> str:
@@ -94,7 +95,8 @@ class Group(Channel, Closing[AsyncGroup]):
 
     def channel(self, name: str) -> Channel:
         """The same operations, on host arrays, in an order of their own. One name gives one channel."""
-        return self._channels.setdefault(name, Channel(self.__wrapped__.channel(name)))
+        channel = self.__wrapped__.channel(name)
+        return self._channels.setdefault(id(channel), Channel(channel))
 
     def subgroup(self, ranks: Iterable[int], name: str = "") -> "Group":
         """The group of `ranks`, in that order. Only they call it, and asking again gives the same group."""

@@ -5,9 +5,11 @@ import functools
 import inspect
 import sys
 from collections.abc import AsyncIterator, Callable, Iterator
+from time import monotonic
 from types import TracebackType
 from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar
 
+from pgcomm._api.channel import scope_of
 from pgcomm._runtime.background import Resource
 from pgcomm._runtime.work import Work, block
 
@@ -31,8 +33,14 @@ def operation(method: Callable[..., Work[Any]]) -> Callable[..., Any]:
 
     @functools.wraps(method)
     def blocking(self: Any, /, *arguments: Any, wait: bool = True, **keywords: Any) -> Any:
-        work = method(self.__wrapped__, *arguments, **keywords)
-        return work.wait() if wait else work
+        called_at = monotonic()
+        try:
+            work = method(self.__wrapped__, *arguments, **keywords)
+            return work.wait() if wait else work
+        except BaseException as error:
+            # Ctrl-C can come after the start and before the wait. The arrays must be free all the same.
+            scope_of(self.__wrapped__).generation.engine.abandon_since(called_at, error)
+            raise
 
     signature = inspect.signature(method)
     extra = inspect.Parameter("wait", inspect.Parameter.KEYWORD_ONLY, default=True, annotation=bool)

@@ -5,10 +5,10 @@ import os
 import torch
 
 import pgcomm_autoload
-from pgcomm._base import signature
+from pgcomm._runtime.operation import look_past
 
 pgcomm_autoload.register()
-signature.look_past(os.path.dirname(torch.__file__))
+look_past(os.path.dirname(torch.__file__))
 
 from pgcomm.torch._process_group import Options  # noqa: E402
 from pgcomm.torch._store import Store  # noqa: E402

@@ -7,9 +7,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from pgcomm._api.channel import scope_of
 from pgcomm._api.group import Group
 from pgcomm._base.errors import MismatchError
-from pgcomm._base.signature import call_site
 from pgcomm.torch._reductions import Reduction, reduction_of
 from pgcomm.torch._work import Started
 
@@ -142,7 +142,7 @@ class Collectives:
         try:
             yield
         except Exception as error:
-            self._group._refuse(kind, error, call_site())
+            scope_of(self._group).dispatcher.refuse(kind, error)
             raise
 
     def _reduction(self, kind: str, op: dist.ReduceOp, tensor: Tensor) -> Reduction:

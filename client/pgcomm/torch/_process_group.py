@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from pgcomm._api.channel import scope_of
 from pgcomm._api.group import Group
 from pgcomm._base import settings
 from pgcomm._base.errors import Error
@@ -65,24 +66,24 @@ class ProcessGroup(dist.ProcessGroup):
 
     def allreduce(self, tensors: Tensors | Tensor, opts: Any = None, op: Any = None) -> TorchWork:
         tensor = _only(tensors)
-        return self._work(self._run.all_reduce(tensor, _op(opts or op), self._patience(opts)), [tensor])
+        return self._work(self._run.all_reduce(tensor, _op(opts or op), self._timeout_of(opts)), [tensor])
 
     def allreduce_coalesced(self, tensors: Tensors, opts: Any = None) -> TorchWork:
-        each = (self._run.all_reduce(tensor, _op(opts), self._patience(opts)) for tensor in tensors)
+        each = (self._run.all_reduce(tensor, _op(opts), self._timeout_of(opts)) for tensor in tensors)
         return self._work(_joined(each), tensors)
 
     def reduce(self, tensors: Tensors, opts: Any) -> TorchWork:
-        parts = self._run.reduce(_only(tensors), opts.rootRank, _op(opts), self._patience(opts))
+        parts = self._run.reduce(_only(tensors), opts.rootRank, _op(opts), self._timeout_of(opts))
         return self._work(parts, tensors)
 
     def broadcast(self, tensors: Tensors | Tensor, opts: Any = None, root: int = 0) -> TorchWork:
         tensor = _only(tensors)
         origin = root if opts is None else getattr(opts, "rootRank", opts)
-        return self._work(self._run.broadcast(tensor, origin, self._patience(opts)), [tensor])
+        return self._work(self._run.broadcast(tensor, origin, self._timeout_of(opts)), [tensor])
 
     def allgather(self, outputs: Any, tensors: Tensors | Tensor, opts: Any = None) -> TorchWork:
         rows = outputs if isinstance(tensors, Tensor) else _only(outputs)
-        return self._work(self._run.all_gather(rows, _only(tensors), self._patience(opts)), rows)
+        return self._work(self._run.all_gather(rows, _only(tensors), self._timeout_of(opts)), rows)
 
     def allgather_coalesced(
         self, outputs: Sequence[Tensors], tensors: Tensors, opts: Any = None
@@ -91,7 +92,7 @@ class ProcessGroup(dist.ProcessGroup):
         if any(len(row) != len(tensors) for row in outputs):
             raise ValueError(f"each output list needs {len(tensors)} tensors, one for each input")
         each = (
-            self._run.all_gather([row[index] for row in outputs], tensor, self._patience(opts))
+            self._run.all_gather([row[index] for row in outputs], tensor, self._timeout_of(opts))
             for index, tensor in enumerate(tensors)
         )
         return self._work(_joined(each), [output for row in outputs for output in row])
@@ -102,21 +103,21 @@ class ProcessGroup(dist.ProcessGroup):
     def all_gather_single_coalesced(self, outputs: Tensors, tensors: Tensors, opts: Any = None) -> TorchWork:
         pairs = zip(outputs, tensors, strict=True)
         return self._work(
-            _joined(self._run.all_gather_single(*pair, self._patience(opts)) for pair in pairs), outputs
+            _joined(self._run.all_gather_single(*pair, self._timeout_of(opts)) for pair in pairs), outputs
         )
 
     def gather(self, outputs: Sequence[Tensors], tensors: Tensors, opts: Any) -> TorchWork:
         rows = _only(outputs) if outputs else []
-        return self._work(self._run.gather(rows, _only(tensors), opts.rootRank, self._patience(opts)), rows)
+        return self._work(self._run.gather(rows, _only(tensors), opts.rootRank, self._timeout_of(opts)), rows)
 
     def scatter(self, outputs: Tensors, inputs: Sequence[Tensors], opts: Any) -> TorchWork:
         rows = _only(inputs) if inputs else []
         return self._work(
-            self._run.scatter(_only(outputs), rows, opts.rootRank, self._patience(opts)), outputs
+            self._run.scatter(_only(outputs), rows, opts.rootRank, self._timeout_of(opts)), outputs
         )
 
     def reduce_scatter(self, outputs: Tensors, inputs: Sequence[Tensors], opts: Any = None) -> TorchWork:
-        parts = self._run.reduce_scatter(_only(outputs), _only(inputs), _op(opts), self._patience(opts))
+        parts = self._run.reduce_scatter(_only(outputs), _only(inputs), _op(opts), self._timeout_of(opts))
         return self._work(parts, outputs)
 
     def reduce_scatter_single(self, output: Tensor, tensor: Tensor, opts: Any = None) -> TorchWork:
@@ -126,22 +127,22 @@ class ProcessGroup(dist.ProcessGroup):
         self, outputs: Tensors, tensors: Tensors, opts: Any = None
     ) -> TorchWork:
         pairs = zip(outputs, tensors, strict=True)
-        each = (self._run.reduce_scatter_single(*pair, _op(opts), self._patience(opts)) for pair in pairs)
+        each = (self._run.reduce_scatter_single(*pair, _op(opts), self._timeout_of(opts)) for pair in pairs)
         return self._work(_joined(each), outputs)
 
     def alltoall(self, outputs: Tensors, inputs: Tensors, opts: Any = None) -> TorchWork:
-        return self._work(self._run.all_to_all(outputs, inputs, self._patience(opts)), outputs)
+        return self._work(self._run.all_to_all(outputs, inputs, self._timeout_of(opts)), outputs)
 
     def all_to_all_single(
         self, output: Tensor, tensor: Tensor, output_splits: list[int], splits: list[int], opts: Any = None
     ) -> TorchWork:
-        parts = self._run.all_to_all_single(output, tensor, output_splits, splits, self._patience(opts))
+        parts = self._run.all_to_all_single(output, tensor, output_splits, splits, self._timeout_of(opts))
         return self._work(parts, [output])
 
     def barrier(self, opts: Any = None) -> TorchWork:
         """As on gloo, the results of earlier collectives are in place after it."""
         earlier = self._copying.valuerefs()
-        work = self._group.barrier(timeout=self._patience(opts))
+        work = self._group.barrier(timeout=self._timeout_of(opts))
         return self._work([Started(work, (lambda _: _finish_all(earlier)) if earlier else None)], [])
 
     # Earlier releases of torch call these.
@@ -163,7 +164,10 @@ class ProcessGroup(dist.ProcessGroup):
         return self._work([Started(work)], tensors, src)
 
     def recv_anysource(self, tensors: Tensors, tag: int = 0) -> TorchWork:
-        return self._work([Started(self._group._recv_from_any(_only(tensors), tag, self._timeout))], tensors)
+        return self._work(
+            [Started(scope_of(self._group).dispatcher.recv_from_any(_only(tensors), tag, self._timeout))],
+            tensors,
+        )
 
     def _start_coalescing(self, device: torch.device) -> None:
         self._coalesced = []
@@ -176,15 +180,15 @@ class ProcessGroup(dist.ProcessGroup):
 
     def shutdown(self) -> None:
         """Finish pending work and leave. If an exception is on its way out, the peers are told of it."""
-        cause, busy = sys.exception(), False
-        for operation in self._group._engine.pending():
-            if operation.lane is not self._group._lane:
+        cause, busy, scope = sys.exception(), False, scope_of(self._group)
+        for operation in scope.generation.engine.pending():
+            if operation.lane is not scope.lane:
                 continue
             if operation.signature.fields["operation"] == "recv":
                 operation.cancel()  # its message may never come
             else:
                 busy = True
-        if cause is not None and self._group._parent is not None and not busy:
+        if cause is not None and scope.parent is not None and not busy:
             # The program may yet handle it, and telling the peers would end the default group. So an idle
             # subgroup stays open, and goes with the default group, which tells them if need be.
             _finish_all(self._copying.valuerefs())
@@ -225,17 +229,17 @@ class ProcessGroup(dist.ProcessGroup):
         _finish_all(self._copying.valuerefs())
         self._callbacks.shutdown(wait=False)
 
-    def _patience(self, opts: Any) -> float:
+    def _timeout_of(self, opts: Any) -> float:
         given = getattr(opts, "timeout", None)  # negative when unset
         return given.total_seconds() if given is not None and given > timedelta(0) else self._timeout
 
     def _work(self, parts: list[Started], tensors: Tensors, source: int | None = None) -> TorchWork:
         work = TorchWork(parts, tensors, self._callbacks, source)
-        if any(part.finish for part in parts) and not work._finished:
+        if any(part.finish for part in parts) and not work.settled:
             self._copying[id(work)] = work
         if self._coalesced is not None:
             # torch never ends a block that raised, so this list may stay for good. It must not pin tensors.
-            pending = [each for each in self._coalesced if not each._finished or each._failure is not None]
+            pending = [each for each in self._coalesced if not each.settled or each.failure is not None]
             self._coalesced = [*pending, work]
         return work
 
@@ -244,7 +248,7 @@ def _finish_all(works: Iterable["weakref.ref[TorchWork]"]) -> None:
     """Put their results in place now: the thread that would do it may be late."""
     for reference in works:
         if (work := reference()) is not None:
-            work._finish()
+            work.settle()
 
 
 def _only(tensors: Any) -> Any:

@@ -9,13 +9,14 @@ from time import monotonic
 
 from torch.distributed.elastic import rendezvous
 
+from pgcomm._api.channel import scope_of
 from pgcomm._api.group import Group
 from pgcomm._api.join import join
 from pgcomm._base import settings
 from pgcomm._base.errors import Error, GroupError, GroupTimeout
 from pgcomm._base.log import log
 from pgcomm._control.store import Store, connect
-from pgcomm._runtime.work import Work, finished
+from pgcomm._runtime.work import Work, abandon, finished, when_done
 from pgcomm.torch._store import Adapter
 from pgproto.address import is_loopback
 
@@ -71,7 +72,7 @@ class Handler(rendezvous.RendezvousHandler):
         """1 if there is a reason for a new round. It never blocks, so workers outlast a daemon's restart."""
         if self._group is None or self._counters is None:
             return 0
-        if reason := self._group._unusable():
+        if reason := scope_of(self._group).unusable():
             log.warning("the workers restart: %s", reason)
             return 1
         if self._group.size == self._parameters.max_nodes or not self._listening.done():
@@ -120,14 +121,14 @@ class Handler(rendezvous.RendezvousHandler):
         else:
             forming = self._group.regroup(timeout=patience)
         formed = threading.Event()
-        forming._when_done(formed.set)
+        when_done(forming, formed.set)
         try:
             while not formed.wait(KNOCK_EVERY):
                 self._require_open()
                 if self._group is None:
                     self._counters.add(KNOCKS).wait()
         except BaseException as error:
-            forming._abandon(error)
+            abandon(forming, error)
             raise
         self._group = forming.wait()
         self._require_open()
@@ -159,7 +160,7 @@ class Handler(rendezvous.RendezvousHandler):
     def _own_address(self, group: Group) -> str:
         if self._parameters.local_addr:
             return str(self._parameters.local_addr)
-        address = group._generation._endpoint.address
+        address = scope_of(group).generation.endpoint.address
         others_are_far = len({member.host for member in group.members().wait()}) > 1
         return socket.getfqdn() if others_are_far and is_loopback(address) else address
 

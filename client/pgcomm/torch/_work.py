@@ -7,13 +7,14 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Executor
 from datetime import timedelta
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 import torch.distributed as dist
 
 from pgcomm._base.errors import Error, GroupTimeout
-from pgcomm._runtime.work import Work
+from pgcomm._runtime.operation import Operation
+from pgcomm._runtime.work import Work, advance, when_done
 from pgcomm.torch._errors import for_torch
 from pgproto.text import duration
 
@@ -41,8 +42,8 @@ class TorchWork(dist.Work):
         self._tensors = list(tensors)
         self._callbacks = callbacks
         self._lock = threading.RLock()
-        self._awaited = self._finished = False
-        self._failure: BaseException | None = None
+        self._awaited = self.settled = False
+        self.failure: BaseException | None = None
         self._future: torch.futures.Future[Any] | None = None
         self._stream = (
             torch.cuda.current_stream(tensors[0].device) if tensors and tensors[0].is_cuda else None
@@ -66,9 +67,9 @@ class TorchWork(dist.Work):
             if not ended.wait(timeout.total_seconds()):
                 waited = duration(timeout.total_seconds())
                 raise for_torch(GroupTimeout(f"after {waited}, it goes on: {self._parts[-1].work!r}"))
-        self._finish()
-        if self._failure is not None:
-            raise self._failure
+        self.settle()
+        if self.failure is not None:
+            raise self.failure
         if self._ready is not None:
             self._ready.wait(torch.cuda.current_stream(self._tensors[0].device))
         return True
@@ -76,21 +77,24 @@ class TorchWork(dist.Work):
     def is_completed(self) -> bool:
         if not self._ended():
             return False
-        self._finish()
+        self.settle()
         return True
 
     def is_success(self) -> bool:
         return self.exception() is None
 
     def exception(self) -> BaseException | None:
-        return self._failure if self.is_completed() else None
+        return self.failure if self.is_completed() else None
 
     def result(self) -> list[torch.Tensor]:
         self.wait()
         return self._tensors
 
     def _source_rank(self) -> int:
-        return int(self._parts[0].work.wait()) if self._source is None else self._source
+        if self._source is not None:
+            return self._source
+        self.wait()
+        return cast(Operation[Any], self._parts[0].work).sender
 
     source_rank = _source_rank
 
@@ -107,7 +111,7 @@ class TorchWork(dist.Work):
     def _finish_unasked(self) -> None:
         """The results arrive even if the caller never waits, as they do on gloo."""
         if not self._awaited:
-            self._hand_over(self._finish)
+            self._hand_over(self.settle)
 
     def _resolve_later(self, future: "torch.futures.Future[Any]") -> None:
         claim = threading.Lock()
@@ -129,8 +133,8 @@ class TorchWork(dist.Work):
             helping = True
             try:
                 for work, _ in self._parts:
-                    if not work.done():
-                        work._advance(math.inf)
+                    while not work.done() and advance(work, math.inf):
+                        pass
             finally:
                 helping = False
                 if self._ended():
@@ -161,27 +165,27 @@ class TorchWork(dist.Work):
         if index == len(self._parts):
             callback()
         else:
-            self._parts[index].work._when_done(lambda: self._when_done(callback, index))
+            when_done(self._parts[index].work, lambda: self._when_done(callback, index))
 
-    def _finish(self) -> None:
+    def settle(self) -> None:
         self._awaited = True
         try:
             values = [work.queued(self._stream).wait() for work, _ in self._parts]
             with self._lock:
-                if not self._finished:
+                if not self.settled:
                     # The outputs may require grad, or be inference tensors.
                     with torch.inference_mode(), self._on_stream():
                         for (_, finish), value in zip(self._parts, values, strict=True):
                             if finish is not None:
                                 finish(value)
-                    self._finished = True
+                    self.settled = True
         except asyncio.CancelledError:
             self._fail(Error("the operation was cancelled, by Ctrl-C or because its group was destroyed"))
         except Exception as error:
             self._fail(error)
 
     def _fail(self, error: Exception) -> None:
-        self._failure, self._finished = self._failure or for_torch(error), True
+        self.failure, self.settled = self.failure or for_torch(error), True
 
     @contextlib.contextmanager
     def _on_stream(self) -> Iterator[None]:

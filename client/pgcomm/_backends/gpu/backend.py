@@ -7,7 +7,9 @@ so the ranks do this on the host around each launch:
 4. tell each other that their kernels ran to the end.
 """
 
+import asyncio
 import functools
+import hashlib
 import itertools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, cast
@@ -23,126 +25,132 @@ from pgcomm._backends.gpu.library import load_nccl
 from pgcomm._backends.gpu.operation import GpuOperation
 from pgcomm._backends.gpu.owner import Launch
 from pgcomm._backends.gpu.plans import Plan
-from pgcomm._backends.host.collectives import Collectives
-from pgcomm._backends.host.conversation import Part
-from pgcomm._backends.host.mailbox import Mailbox
-from pgcomm._backends.interface import Call
+from pgcomm._backends.host.backend import HostBackend
+from pgcomm._backends.host.messages import part_for, start_quietly
+from pgcomm._backends.interface import Call, Options, Transfer
 from pgcomm._base.arrays import Array, element_of
-from pgcomm._base.signature import Signature, Site, signature_of
+from pgcomm._base.signature import Signature, signature_of
 from pgcomm._membership.generation import Generation
-from pgcomm._runtime.operation import Lane
-from pgcomm._runtime.steps import ELSEWHERE, Signal, Steps, together
-from pgcomm._runtime.work import Work
-
-MakePart = Callable[
-    [Array, int, Array | None], Part
-]  # from the caller's array, the peer, and what travels instead
+from pgcomm._runtime.operation import Lane, Operation
+from pgcomm._runtime.steps import ELSEWHERE, Steps, success_of, together
+from pgcomm._runtime.work import Work, succeeded
 
 _INT64 = element_of(np.dtype(np.int64))
-_NUMBER = signature_of("a step of a GPU operation")
-_SITE = (together.__code__, 0)  # any will do: steps cannot disagree, so it is never shown
 
 
-class GpuBackend:
-    """Serves all groups of one generation. Its ranks are those of the joined group."""
+class Gpus:
+    """What all groups of one generation share. Its ranks are those of the joined group."""
 
     def __init__(self, generation: Generation, lanes: Callable[[], Iterable[Lane]]) -> None:
         load_nccl()
         store, formed = generation.store("the GPU back end"), generation.formed
-        self._generation, self._rank = generation, formed.rank
-        self._devices = Devices(generation, store)
-        self._call_order = CallOrder(generation, store, lanes)
-        self._launch_order = LaunchOrder(formed.rank)
+        self.generation = generation
+        self.devices = Devices(generation, store)
+        self.call_order = CallOrder(generation, store, lanes)
+        self.launch_order = LaunchOrder(formed.rank)
         # Each operation has a tag of its own here: collectives positive ones, and messages negative ones.
-        self._control = Mailbox(generation.wire("steps of GPU operations", range(formed.size)))
-        self._message_tags = itertools.count(-1 - formed.rank, -formed.size)
-        self._sent_to_self: dict[int, tuple[Launch, list[Any]]] = {}
+        self.control = generation.lane("steps of GPU operations", range(formed.size))
+        self.message_tags = itertools.count(-1 - formed.rank, -formed.size)
+        self.sent_to_self: dict[int, tuple[Launch, list[Any]]] = {}
 
-    def operation(
-        self, lane: Lane, signature: Signature, site: Site, timeout: float, stream: Any
-    ) -> GpuOperation[Any]:
-        """An empty one, for `collective` or `messages` to fill in. All three run on the caller's thread."""
-        return GpuOperation(self._generation, self._devices, lane, signature, site, timeout, stream)
 
-    def collective(self, operation: GpuOperation[Any], call: Call, host: Collectives) -> None:
-        """Raises TypeError or ValueError for what NCCL cannot do."""
-        kind, wire = operation.signature.fields["operation"], operation.lane.wire
+class GpuBackend:
+    """Starts one operation, and is its body."""
+
+    _operation: GpuOperation[Any]
+
+    def __init__(self, gpus: Gpus, host: HostBackend) -> None:
+        self._gpus, self._host, self._lane = gpus, host, host.lane
+        self._devices, self._rank = gpus.devices, gpus.generation.formed.rank
+
+    def collective(self, kind: str, call: Call, options: Options, key: object) -> Operation[Any]:
+        lane, host, call_order = self._lane, self._host, self._gpus.call_order
+        operation = self._begin(call.signature(kind, options.label), options)
         given = call.sources if kind == "all_to_all_v" else [call.source, call.target]
         arrays = [cast(GpuArray, array) for array in given if array is not None]
         ragged = kind in ("all_gather_v", "all_to_all_v")
-        plan = None if ragged else plans.collective(kind, call, wire.rank, wire.size)
+        plan = None if ragged else plans.collective(kind, call, lane.rank, lane.size)
         result = operation.result = [] if ragged else call.result
         launch = operation.add_launch(arrays)
 
         def ragged_plan() -> Steps[Plan]:
             if kind == "all_gather_v":
-                rows = yield from host.all_gather_counts(len(arrays[0].data))
-                return plans.all_gather_v(arrays[0], wire.rank, rows, result)
-            rows = yield from host.all_to_all_counts([len(array.data) for array in arrays])
+                rows = yield from host.all_gather_counts(operation, len(arrays[0].data))
+                return plans.all_gather_v(arrays[0], lane.rank, rows, result)
+            rows = yield from host.all_to_all_counts(operation, [len(array.data) for array in arrays])
             return plans.all_to_all_v(arrays, rows, result)
 
-        def largest(number: int) -> Steps[int]:  # the lane is quicker than the mailbox
-            return max((yield from host.all_gather_counts(number)))
+        def largest(number: int) -> Steps[int]:  # a schedule is quicker than messages
+            return max((yield from host.all_gather_counts(operation, number)))
 
         def steps() -> Steps[None]:
-            yield from self._call_order.wait_for_earlier(operation)
-            devices = yield from self._call_order.watching(operation, host.all_gather_counts(launch.device))
+            yield from call_order.wait_for_earlier(operation)
+            devices = yield from call_order.watching(
+                operation, host.all_gather_counts(operation, launch.device)
+            )
             chosen = plan or (yield from ragged_plan())
-            ranks, tag = tuple(wire.ranks), int.from_bytes(wire.id[:7]) + cast(int, operation.seq)
-            yield from self._launch_in_turn(launch, chosen, ranks, tuple(devices), largest)
-            self._call_order.ordered(operation)
-            yield Signal.DETACH
-            yield from self._finish(launch, ranks, tag)
+            tag = int.from_bytes(hashlib.blake2b(lane.name.encode(), digest_size=7).digest()) + operation.seq
+            yield from self._launch_in_turn(launch, chosen, tuple(lane.ranks), tuple(devices), largest)
+            call_order.ordered(operation)
+            operation.leave_lane()
+            yield from self._finish(launch, tuple(lane.ranks), tag)
 
-        operation.body = steps()
-        self._call_order.called(operation)
+        call_order.called(operation)
+        return operation.start_body(
+            operation.guarded(steps()), options.timeout, by_task=options.label is None
+        )
 
     def messages(
-        self,
-        operation: GpuOperation[Any],
-        outgoing: Sequence[tuple[Array, int]],
-        incoming: Sequence[tuple[Array, int]],
-        mailbox: Mailbox,
-        make_part: MakePart,
-    ) -> None:
-        """In the place of a GPU array, the mailbox matches a ticket: the sender's device and a tag."""
-        ranks, site = operation.lane.wire.ranks, operation.site
-        bodies: list[Steps[None]] = []
-        parts: list[Part] = []
+        self, kind: str, transfers: Sequence[Transfer], tag: int, result: Any, options: Options, key: object
+    ) -> Operation[Any]:
+        """In the place of a GPU array, the core matches a ticket: the sender's device and a tag."""
+        operation = self._begin(signature_of(kind, options.label), options)
+        operation.result, operation.tag, operation.peers = result, tag, [each.peer for each in transfers]
+        only_receives = not any(each.sending for each in transfers)
+        launches = [
+            operation.add_launch([array]) if isinstance(array, GpuArray) else None
+            for _, array, _ in transfers
+        ]
+        tickets = [
+            None if launch is None else _numbers(launch.device, next(self._gpus.message_tags))
+            for launch in launches
+        ]
+        parts = [
+            part_for(each, tag, options.label, operation.site, ticket)
+            for each, ticket in zip(transfers, tickets, strict=True)
+        ]
+        usable = not self._lane.closed
+        matchings = [start_quietly(operation, self._lane, [part]) for part in parts if usable]
 
-        def on_host(matching: Steps[None], moved: Work[None]) -> Steps[None]:
-            yield from matching
-            moved._succeed(None)
-
-        def on_gpu(matching: Steps[None], part: Part, moving: Callable[..., Steps[None]]) -> Steps[None]:
-            yield from matching
-            if not outgoing:
-                operation.withdraw = _too_late
-            yield from moving(ranks[part.peer], *part.array.data.tolist())
-
-        for sending, side in ((True, outgoing), (False, incoming)):
-            for array, peer in side:
-                ticket = (
-                    _numbers(array.gpu, next(self._message_tags)) if isinstance(array, GpuArray) else None
+        def move(transfer: Transfer, matching: Work[None], launch: Launch | None, ticket: Any) -> Steps[None]:
+            yield from success_of(matching)
+            if launch is not None:
+                moving = self._send if transfer.sending else self._receive
+                yield from moving(
+                    launch,
+                    cast(GpuArray, transfer.array),
+                    self._lane.ranks[transfer.peer],
+                    *ticket.data.tolist(),
                 )
-                part = make_part(array, peer, ticket)
-                matching = mailbox.carry(part, sending, site)
-                parts.append(part)
-                if isinstance(array, GpuArray):
-                    launch = operation.add_launch([array])
-                    moving = functools.partial(self._send if sending else self._receive, launch, array)
-                    bodies.append(on_gpu(matching, part, moving))
-                else:
-                    operation.host_parts.append(Work())
-                    bodies.append(on_host(matching, operation.host_parts[-1]))
-        operation.body = together(bodies)
-        if not outgoing:
-            operation.withdraw = lambda: mailbox.withdraw(parts)
+
+        if only_receives:
+            operation.undo = lambda: all(_withdrawn(each) for each in reversed(matchings))
+        operation.host_parts = [
+            each for each, launch in zip(matchings, launches, strict=False) if launch is None
+        ]
+        body = together(list(map(move, transfers, matchings, launches, tickets)))
+        return operation.start_body(operation.guarded(body), options.timeout, ordered=False)
+
+    def _begin(self, signature: Signature, options: Options) -> GpuOperation[Any]:
+        self._operation = GpuOperation(
+            self._gpus.generation, self._devices, self._lane, signature, options.stream
+        )
+        return self._operation
 
     def _send(self, launch: Launch, array: GpuArray, peer: int, device: int, tag: int) -> Steps[None]:
         if peer == self._rank:
             held: list[Any] = []
-            self._sent_to_self[tag] = launch, held
+            self._gpus.sent_to_self[tag] = launch, held
             self._devices.owner(device).submit(launch, None, plans.set_aside(array, held))
             yield from self._finish(launch, (peer,), tag)
             return
@@ -152,9 +160,9 @@ class GpuBackend:
 
     def _receive(self, launch: Launch, array: GpuArray, peer: int, peer_device: int, tag: int) -> Steps[None]:
         if peer == self._rank:
-            while tag not in self._sent_to_self or not self._sent_to_self[tag][0].released.done():
+            while tag not in self._gpus.sent_to_self or not self._gpus.sent_to_self[tag][0].released.done():
                 yield ELSEWHERE
-            sent, held = self._sent_to_self.pop(tag)
+            sent, held = self._gpus.sent_to_self.pop(tag)
             yield from self._finish(sent, (peer,), tag)
             self._devices.owner(launch.device).submit(launch, None, plans.take_up(array, held))
             yield from self._finish(launch, (peer,), tag)
@@ -180,16 +188,15 @@ class GpuBackend:
         largest: Callable[[int], Steps[int]],
     ) -> Steps[None]:
         route = yield from self._devices.route(ranks, devices)
-        proposed = self._launch_order.propose()
+        proposed = self._gpus.launch_order.propose()
         time = yield from largest(proposed)
         owner = self._devices.owner(launch.device)
-        self._launch_order.settle(proposed, time, lambda: owner.submit(launch, route, plan))
+        self._gpus.launch_order.settle(proposed, time, lambda: owner.submit(launch, route, plan))
 
     def _finish(self, launch: Launch, ranks: tuple[int, ...], tag: int) -> Steps[None]:
         """An aborted NCCL kernel skips its copies but goes through its steps, so a peer's kernel can end with
         garbage and no error. A result is therefore good only once every rank says that its own kernel was."""
-        released = launch.released
-        while not (released.done() and released._value):  # after False, the generation is about to end
+        while not (yield from success_of(launch.released)):  # the generation is about to end
             yield ELSEWHERE
         yield from self._largest(ranks, tag, 0)
 
@@ -198,10 +205,12 @@ class GpuBackend:
         index, distance = ranks.index(self._rank), 1
         while distance < len(ranks):
             heard = _numbers(0)
-            tell = Part(_numbers(number), ranks[(index + distance) % len(ranks)], tag, _NUMBER)
-            yield from self._control.exchange(
-                [tell], [Part(heard, ranks[index - distance], tag, _NUMBER)], _SITE
+            transfers = (
+                Transfer(True, _numbers(number), ranks[(index + distance) % len(ranks)]),
+                Transfer(False, heard, ranks[index - distance]),
             )
+            parts = [part_for(each, tag, None, self._operation.site) for each in transfers]
+            yield from success_of(start_quietly(self._operation, self._gpus.control, parts))
             number = max(number, int(heard.data[0]))
             distance *= 2
         return number
@@ -211,5 +220,6 @@ def _numbers(*values: int) -> Array:
     return Array(np.array(values, np.int64), _INT64, None)
 
 
-def _too_late() -> bool:
-    return False
+def _withdrawn(matching: Operation[None]) -> bool:
+    """It is too late once the body has seen the ticket."""
+    return matching.withdraw(asyncio.CancelledError()) and matching.done() and not succeeded(matching)

@@ -1,6 +1,7 @@
 """The rule that ranks which share several groups call their GPU collectives in the same relative order."""
 
 import collections
+import hashlib
 import math
 from collections.abc import Callable, Iterable
 from time import monotonic
@@ -13,8 +14,8 @@ from pgcomm._base.signature import describe_site
 from pgcomm._control.store import Store
 from pgcomm._membership.generation import Generation
 from pgcomm._runtime.background import Task
+from pgcomm._runtime.engine import AnyOperation
 from pgcomm._runtime.operation import Lane
-from pgcomm._runtime.stepper import AnyOperation
 from pgcomm._runtime.steps import ELSEWHERE, Disagreement, Steps
 from pgcomm._runtime.work import Work
 
@@ -76,9 +77,11 @@ class CallOrder:
     def ordered(self, operation: AnyOperation) -> None:
         self._ordered[operation.lane.name] += 1
         del self._unordered[operation]
+        if self._unordered:
+            self._generation.engine.wake()
 
     def _place(self, lane: Lane) -> str:
-        return f"{lane.wire.id.hex()}.{self._ordered[lane.name]}"
+        return f"{hashlib.blake2b(lane.name.encode(), digest_size=16).hexdigest()}.{self._ordered[lane.name]}"
 
     async def _inquire(
         self, operation: AnyOperation, here: str, there: str, breaches: list[Disagreement]
@@ -105,5 +108,5 @@ class CallOrder:
     def _overlap(self, first: Lane, second: Lane) -> bool:
         pair = (first.name, second.name)
         if pair not in self._overlaps:
-            self._overlaps[pair] = len(set(first.wire.ranks).intersection(second.wire.ranks)) > 1
+            self._overlaps[pair] = len(set(first.ranks).intersection(second.ranks)) > 1
         return self._overlaps[pair]

@@ -12,11 +12,11 @@ from pgcomm._base.errors import Error
 from pgcomm._base.log import log
 from pgcomm._control.store import Store
 from pgcomm._membership.generation import Generation
-from pgcomm._runtime.background import Task, until_done
-from pgcomm._runtime.steps import ELSEWHERE, LinkFailure, Steps
-from pgcomm._runtime.work import Work
+from pgcomm._runtime.background import Task
+from pgcomm._runtime.steps import LinkFailure, Steps, success_of
+from pgcomm._runtime.work import Work, until_done
 
-FREEING_PATIENCE = 2.0  # NCCL may wait for the other ranks of the host, who may stay for hours
+FREEING_TIMEOUT = 2.0  # NCCL may wait for the other ranks of the host, who may stay for hours
 
 
 class Fault(NamedTuple):
@@ -44,14 +44,11 @@ class Devices:
         if (ranks, devices) not in self._routes:
             index = ranks.index(self._generation.formed.rank)
             setting_up = Task(self._set_up(self.owner(devices[index]), ranks, devices, index))
-            setting_up._when_done(self._generation.engine.wake)
             self._routes[ranks, devices] = setting_up
-        work = self._routes[ranks, devices]
-        while not work.done() or work._error is not None:  # cancelled: the generation is over
-            yield ELSEWHERE
-        if isinstance(work._value, str):
-            raise LinkFailure(None, work._value)
-        return work._value
+        route = yield from success_of(self._routes[ranks, devices])
+        if isinstance(route, str):
+            raise LinkFailure(None, route)
+        return route
 
     def abort(self) -> None:
         for owner in list(self._owners.values()):
@@ -80,7 +77,7 @@ class Devices:
 
     async def _freed(self) -> None:
         with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(FREEING_PATIENCE):
+            async with asyncio.timeout(FREEING_TIMEOUT):
                 for owner in self._owners.values():
                     await until_done(owner.freed)
                 return

@@ -16,8 +16,7 @@ from pgcomm._backends.gpu.library import last_nccl_message, load_nccl
 from pgcomm._backends.gpu.plans import Plan
 from pgcomm._backends.gpu.staging import Staging
 from pgcomm._backends.gpu.streams import Event
-from pgcomm._runtime.background import until_done
-from pgcomm._runtime.work import Work
+from pgcomm._runtime.work import Promise, until_done
 
 T = TypeVar("T")
 
@@ -35,10 +34,10 @@ class Launch:
         self.device = device
         self.after = after
         self.submitted = False
-        self.queued: Work[Event] = Work()
+        self.queued: Promise[Event] = Promise()
         """Gives an event that follows its last kernel. It never ends if the launch fails or does not
         happen."""
-        self.released: Work[bool] = Work()
+        self.released: Promise[bool] = Promise()
         """Ends when the GPU is done with its buffers. True if it ran to its end, with no fault and no
         abort."""
 
@@ -67,7 +66,7 @@ class Owner:
         self._moved_at = 0.0
         self._aborted = self._closed = False
         self._ending = threading.Event()
-        self.freed: Work[None] = Work()
+        self.freed: Promise[None] = Promise()
         """Ends when the communicators are freed, but for one that a stuck call is inside."""
         threading.Thread(target=self._own, name=f"pgcomm-gpu{device}", daemon=True).start()
         threading.Thread(target=self._watch, name=f"pgcomm-gpu{device}-watchdog", daemon=True).start()
@@ -76,10 +75,10 @@ class Owner:
 
     async def call(self, function: Callable[[], T]) -> T:
         """If it raises, that is reported like any other error, and this waits until it is cancelled."""
-        work: Work[T] = Work()
-        self._tasks.put(lambda: work._succeed(function()))
+        work: Promise[T] = Promise()
+        self._tasks.put(lambda: work.succeed(function()))
         await until_done(work)
-        return work._value
+        return work.wait()
 
     def submit(self, launch: Launch, route: Route | None, plan: Plan) -> None:
         launch.submitted = True
@@ -88,7 +87,7 @@ class Owner:
                 self._waiting.add(launch)
                 self._tasks.put(functools.partial(self._launch, launch, route, plan))
                 return
-        launch.released._succeed(False)
+        launch.released.succeed(False)
 
     def close(self) -> None:
         """Destroy the communicators. Nothing may be pending. It is too late for an abort after this."""
@@ -105,7 +104,7 @@ class Owner:
         self._ending.set()
         self._tasks.put(None)
         for launch in untouched:
-            launch.released._succeed(False)
+            launch.released.succeed(False)
 
     # The owner's thread
 
@@ -165,13 +164,13 @@ class Owner:
             staging.unpack()
         finally:  # after a failure half way, some of its kernels may be queued
             end = self._track(launch, route, (plan, staging))
-        launch.queued._succeed(end)
+        launch.queued.succeed(end)
 
     def _track(self, launch: Launch, route: Route | None, buffers: object) -> Event:
         try:
             end = Event(self._device, self._stream)
         except cupy.cuda.runtime.CUDARuntimeError:  # the device has faulted, and runs nothing more
-            launch.released._succeed(False)
+            launch.released.succeed(False)
             raise
         if not self._running:
             self._moved_at = time.monotonic()
@@ -205,7 +204,7 @@ class Owner:
                 with driver.on_device(self._device):
                     self._communicators.abort()
         finally:
-            self.freed._succeed(None)
+            self.freed.succeed(None)
             self._release_aborted()
 
     # On either, since either may be stuck
@@ -221,7 +220,7 @@ class Owner:
             self._running.popleft()
             sound = not self._aborted
         self._moved_at = time.monotonic()
-        running.launch.released._succeed(sound)
+        running.launch.released.succeed(sound)
 
     def _release_aborted(self) -> None:
         while oldest := self._oldest():

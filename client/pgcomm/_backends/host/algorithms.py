@@ -1,160 +1,147 @@
-"""The communication patterns, over flat contiguous arrays.
+"""The communication patterns. Each adds one member's part to a schedule."""
 
-Every message carries the operation's stamp, and a rank that meets a wrong one stops. So a rank that
-finishes a pattern in which it hears from everybody, directly or not, knows that they all agree.
-"""
+import itertools
+from collections.abc import Sequence
 
-from collections.abc import Iterable, Sequence
-
-import numpy as np
-
-from pgcomm._backends.host.reductions import Fold
-from pgcomm._backends.host.staging import copy
+from pgcomm._backends.host.reductions import Reduction
+from pgcomm._backends.host.schedule import (
+    BEHIND,
+    NOTHING,
+    THEIRS_FIRST,
+    Schedule,
+    Span,
+    contribute,
+    copy,
+    fold,
+    receive,
+    send,
+)
 from pgcomm._backends.host.topology import Team, Tree
-from pgcomm._backends.host.transfer import NOTHING, absorb, combine, contribute, move, receive, send
-from pgcomm._base.arrays import HostArray
-from pgcomm._runtime.steps import Steps, together
-from pgcomm._transport.link import CHUNK
-from pgcomm._transport.wire import Wire
 
+CHUNK = 256 * 1024  # what a pipeline passes on at a time
 SCRATCH = 8 * 2**20  # the most that a pattern copies aside at a time
-_BURST = 16  # messages between pauses, when none of them has to wait
 
-# A block for each member of a team: listed, or as one flat array that `split` would divide.
-Blocks = HostArray | list[HostArray]
-
-
-def spans(count: int, step: int) -> list[slice]:
-    """Consecutive slices over `count` elements; one even if there are none."""
-    return [slice(start, start + step) for start in range(0, count or 1, step)]
+# A block for each member of a team: listed, or as one span that `split` would divide.
+Blocks = Span | list[Span]
 
 
-def split(data: HostArray, parts: int) -> list[HostArray]:
-    size = data.size
-    return [data[size * part // parts : size * (part + 1) // parts] for part in range(parts)]
-
-
-def report_up(wire: Wire, tree: Tree) -> Steps[None]:
+def report_up(s: Schedule, tree: Tree) -> None:
     """The root hears from everybody. Data that it then sends out tells each rank that they all agree."""
-    for child in tree.children:
-        yield from receive(wire, child, NOTHING)
+    s.in_turn(*(receive(child, NOTHING) for child in tree.children))
     if tree.parent is not None:
-        yield from send(wire, tree.parent, NOTHING)
+        s.in_turn(send(tree.parent, NOTHING))
 
 
-def doubling_all_reduce(
-    wire: Wire, team: Team, source: HostArray, target: HostArray, fold: Fold
-) -> Steps[None]:
+def doubling_all_reduce(s: Schedule, team: Team, source: Span, target: Span, kernel: str) -> None:
     """log N rounds, each with all the data. Both ranks of a pair compute the same expression."""
     members, index = team.members, team.index
     core = 1 << team.size.bit_length() - 1
     if index >= core:  # beyond the largest power of two, a partner stands in
-        yield from contribute(wire, members[index - core], source, fold)
-        yield from receive(wire, members[index - core], target)
+        s.in_turn(contribute(members[index - core], source), receive(members[index - core], target))
         return
     guest = members[index + core] if index + core < team.size else None
     if guest is not None:
-        yield from absorb(wire, guest, source, target, fold)
+        s.in_turn(fold(guest, source, target, kernel))
         source = target
-    bit = 1
-    while bit < core:
-        partner = members[index ^ bit]
-        yield from combine(wire, partner, source, partner, source, target, fold, not index & bit)
+    for bit in range(core.bit_length() - 1):
+        partner, order = members[index ^ 1 << bit], THEIRS_FIRST if index >> bit & 1 else 0
+        s.together([contribute(partner, source)], [fold(partner, source, target, kernel, BEHIND | order)])
         source = target
-        bit *= 2
     if guest is not None:
-        yield from send(wire, guest, target)
+        s.in_turn(send(guest, target))
 
 
-def ring_reduce_scatter(
-    wire: Wire, team: Team, blocks: Sequence[HostArray], target: HostArray, fold: Fold
-) -> Steps[None]:
-    """`target` gets the reduction of everybody's block for this member. The blocks are only read."""
-    following, preceding = team.at(1), team.at(-1)
-    partial = blocks[team.index - 1]
-    scratch = np.empty(max(map(len, blocks)), target.dtype) if team.size > 2 else target
+def ring_reduce_scatter(s: Schedule, team: Team, blocks: Sequence[Span], out: Span, how: Reduction) -> None:
+    """`out` gets the partial result of everybody's block for this member. The blocks are only read."""
+    longest = max(block.length for block in blocks)
+    passing, wide = s.scratch(longest, how.partial), s.scratch(longest, how.partial)
+    partial = how.widened(s, blocks[team.index - 1], passing)
     for back in range(2, team.size + 1):
-        ours = blocks[team.index - back]
-        out = target if back == team.size else scratch[: ours.size]
-        yield from combine(wire, following, partial, preceding, ours, out, fold)
-        partial = out
+        ours = how.widened(s, blocks[team.index - back], wide)
+        result = out if back == team.size else passing.cut(0, ours.length)
+        s.together([contribute(team.at(1), partial)], [fold(team.at(-1), ours, result, how.kernel, BEHIND)])
+        partial = result
 
 
-def ring_all_gather(wire: Wire, team: Team, blocks: Sequence[HostArray]) -> Steps[None]:
+def ring_all_gather(s: Schedule, team: Team, blocks: Sequence[Span]) -> None:
     """Each member has its own block filled, and gets the others. They may differ in size."""
-    following, preceding = team.at(1), team.at(-1)
     for back in range(team.size - 1):
-        yield from move(wire, following, blocks[team.index - back], preceding, blocks[team.index - back - 1])
+        s.together(
+            [send(team.at(1), blocks[team.index - back])],
+            [receive(team.at(-1), blocks[team.index - back - 1])],
+        )
 
 
-def direct_reduce_scatter(
-    wire: Wire, team: Team, blocks: Sequence[HostArray], target: HostArray, fold: Fold
-) -> Steps[None]:
+def direct_reduce_scatter(s: Schedule, team: Team, blocks: Sequence[Span], out: Span, how: Reduction) -> None:
     """As the ring, in one round and with a link to each member."""
     index, distances = team.index, range(1, team.size)
-    return _duplex(
-        (contribute(wire, team.at(each), blocks[(index + each) % team.size], fold) for each in distances),
-        (
-            absorb(wire, team.at(-each), target if each > 1 else blocks[index], target, fold)
-            for each in distances
-        ),
+    blocks = [how.widened(s, block) for block in blocks]
+    s.together(
+        *([contribute(team.at(each), blocks[(index + each) % team.size])] for each in distances),
+        (fold(team.at(-each), out if each > 1 else blocks[index], out, how.kernel) for each in distances),
     )
 
 
-def direct_all_gather(wire: Wire, team: Team, blocks: Sequence[HostArray]) -> Steps[None]:
-    """As the ring, in one round. The peers may borrow this member's block in any order."""
+def direct_all_gather(s: Schedule, team: Team, blocks: Sequence[Span]) -> None:
+    """As the ring, in one round. The peers may read this member's block in any order."""
     index, distances = team.index, range(1, team.size)
-    sends = [send(wire, team.at(each), blocks[index]) for each in distances]
-    return together(sends + [receive(wire, team.at(-each), blocks[index - each]) for each in distances])
+    s.together(
+        *([send(team.at(each), blocks[index])] for each in distances),
+        *([receive(team.at(-each), blocks[index - each])] for each in distances),
+    )
 
 
-def halving_reduce_scatter(wire: Wire, team: Team, data: HostArray, fold: Fold) -> Steps[HostArray]:
+def halving_reduce_scatter(s: Schedule, team: Team, data: Span, kernel: str) -> Span:
     """The bytes of a ring in log N rounds, for any N: `doubling_all_gather` backwards.
 
     Returns this member's block of `data`, which then has the reduction. The rest of `data` is spoiled.
     """
     for distance, count in reversed(_doublings(team.size)):
-        to, origin = team.at(distance), team.at(-distance)
-        theirs, ours = _arc(data, team, distance, count), _arc(data, team, 0, count)
-        if len(theirs) == len(ours) == 1:
-            yield from combine(wire, to, theirs[0], origin, ours[0], ours[0], fold)
-        else:
-            yield from _duplex(
-                (contribute(wire, to, piece, fold) for piece in theirs),
-                (absorb(wire, origin, piece, piece, fold) for piece in ours),
-            )
+        s.together(
+            (contribute(team.at(distance), piece) for piece in _arc(data, team, distance, count)),
+            (fold(team.at(-distance), piece, piece, kernel) for piece in _arc(data, team, 0, count)),
+        )
     return _arc(data, team, 0, 1)[0]
 
 
-def halving_reduce_rows(
-    wire: Wire, team: Team, rows: HostArray, target: HostArray, fold: Fold
-) -> Steps[None]:
+def halving_reduce_rows(s: Schedule, team: Team, rows: Span, target: Span, how: Reduction) -> None:
     """`target` gets the reduction of everybody's row for this member. The rows are only read."""
     # Copied aside with this member's first, the rows of a round are always in one piece.
-    members, index = team.members, team.index
+    members, index, size = team.members, team.index, team.size
     turned = Team([*members[index:], *members[:index]], members[index])
-    step = max(SCRATCH // (team.size * rows.itemsize), 1)
-    scratch = np.empty(team.size * min(step, target.size), rows.dtype)
-    for span in spans(target.size, step):
-        columns = rows[:, span]
-        sums = scratch[: columns.size].reshape(columns.shape)
-        yield from copy(columns[index:], sums[: team.size - index])
-        yield from copy(columns[:index], sums[team.size - index :])
-        own = yield from halving_reduce_scatter(wire, turned, sums.ravel(), fold)
-        yield from copy(own, target[span])
+    for piece in s.pieces(target.length, SCRATCH // (size * how.partial.size)):
+        sums = s.scratch(size * piece.length, how.partial)
+        if piece.length == target.length:
+            _copy_all(s, _arc(rows, team, 0, size), sums)
+        else:
+            _copy_all(s, [row.cut(*piece) for row in _arc(rows.split(size), team, 0, size)], sums)
+        how.finish(s, halving_reduce_scatter(s, turned, sums, how.kernel), target.cut(*piece))
 
 
-def doubling_all_gather(wire: Wire, team: Team, blocks: Blocks) -> Steps[None]:
+def doubling_all_gather(s: Schedule, team: Team, blocks: Blocks) -> None:
     """What `ring_all_gather` does, with as many bytes, in log N rounds for any N."""
     for distance, count in _doublings(team.size):
-        to, origin = team.at(-distance), team.at(distance)
-        ours, theirs = _arc(blocks, team, 0, count), _arc(blocks, team, distance, count)
-        if len(ours) == len(theirs) == 1:
-            yield from move(wire, to, ours[0], origin, theirs[0])
-        else:
-            yield from _duplex(
-                (send(wire, to, piece) for piece in ours), (receive(wire, origin, piece) for piece in theirs)
-            )
+        s.together(
+            (send(team.at(-distance), piece) for piece in _arc(blocks, team, 0, count)),
+            (receive(team.at(distance), piece) for piece in _arc(blocks, team, distance, count)),
+        )
+
+
+def bruck_all_gather(s: Schedule, team: Team, source: Span, blocks: Blocks) -> None:
+    """The same with one message in each round, by way of a copy that starts at this member's own block."""
+
+    def length(offset: int, count: int) -> int:
+        return sum(piece.length for piece in _arc(blocks, team, offset, count))
+
+    held = s.scratch(length(0, team.size))
+    s.in_turn(copy(source, held.cut(0, source.length)))
+    for distance, count in _doublings(team.size):
+        s.together(
+            [send(team.at(-distance), held.cut(0, length(0, count)))],
+            [receive(team.at(distance), held.cut(length(0, distance), length(distance, count)))],
+        )
+    pieces = _arc(blocks, team, 0, team.size)
+    s.in_turn(*map(copy, _cut_like(held, pieces), pieces))
 
 
 def _doublings(size: int) -> list[tuple[int, int]]:
@@ -162,7 +149,7 @@ def _doublings(size: int) -> list[tuple[int, int]]:
     return [(1 << bit, min(1 << bit, size - (1 << bit))) for bit in range((size - 1).bit_length())]
 
 
-def _arc(blocks: Blocks, team: Team, offset: int, count: int) -> list[HostArray]:
+def _arc(blocks: Blocks, team: Team, offset: int, count: int) -> list[Span]:
     """`count` blocks round the ring, from `offset` places after this member's, in the fewest pieces."""
     size = team.size
     first = (team.index + offset) % size
@@ -170,103 +157,85 @@ def _arc(blocks: Blocks, team: Team, offset: int, count: int) -> list[HostArray]
     runs = [(first, end)] if end <= size else [(first, size), (0, end - size)]
     if isinstance(blocks, list):
         return [block for start, stop in runs for block in blocks[start:stop]]
-    return [blocks[blocks.size * start // size : blocks.size * stop // size] for start, stop in runs]
+    return [blocks.blocks(start, stop, size) for start, stop in runs]
 
 
-def _duplex(sends: Iterable[Steps[None]], receives: Iterable[Steps[None]]) -> Steps[None]:
-    """Each series in its order, and neither waits for the other."""
-    return together([_in_turn(sends), _in_turn(receives)])
+def _cut_like(whole: Span, pieces: Sequence[Span]) -> list[Span]:
+    starts = itertools.accumulate((piece.length for piece in pieces), initial=0)
+    return [whole.cut(start, piece.length) for start, piece in zip(starts, pieces, strict=False)]
 
 
-def _in_turn(transfers: Iterable[Steps[None]]) -> Steps[None]:
-    for number, transfer in enumerate(transfers, start=1):
-        yield from transfer
-        if not number % _BURST:
-            yield
+def _copy_all(s: Schedule, pieces: Sequence[Span], whole: Span) -> None:
+    s.in_turn(*map(copy, pieces, _cut_like(whole, pieces)))
 
 
-def bruck_all_gather(wire: Wire, team: Team, source: HostArray, rows: HostArray) -> Steps[None]:
-    """log N rounds for any N. `rows` has one row for each member."""
-    held = np.empty_like(rows)  # starts at this member's own
-    held[0] = source
-    count = 1
-    while count < team.size:
-        moved = min(count, team.size - count)
-        yield from move(
-            wire, team.at(-count), held[:moved].ravel(), team.at(count), held[count:][:moved].ravel()
-        )
-        count += moved
-    rows[team.index :] = held[: team.size - team.index]
-    rows[: team.index] = held[team.size - team.index :]
-
-
-def pairwise_all_to_all(
-    wire: Wire, team: Team, sources: Sequence[HostArray], targets: Sequence[HostArray]
-) -> Steps[None]:
-    for distance in range(1, team.size):
-        data = sources[(team.index + distance) % team.size]
-        yield from move(wire, team.at(distance), data, team.at(-distance), targets[team.index - distance])
-    yield from copy(sources[team.index], targets[team.index])
-
-
-def direct_all_to_all(
-    wire: Wire, team: Team, sources: Sequence[HostArray], targets: Sequence[HostArray]
-) -> Steps[None]:
-    """The messages of `pairwise_all_to_all` in one round: no send waits for an earlier receive."""
+def direct_all_to_all(s: Schedule, team: Team, sources: Sequence[Span], targets: Sequence[Span]) -> None:
+    """One round: no send waits for a receive."""
     index, distances = team.index, range(1, team.size)
-    yield from _duplex(
-        (send(wire, team.at(distance), sources[(index + distance) % team.size]) for distance in distances),
-        (receive(wire, team.at(-distance), targets[index - distance]) for distance in distances),
+    s.together(
+        (send(team.at(each), sources[(index + each) % team.size]) for each in distances),
+        (receive(team.at(-each), targets[index - each]) for each in distances),
+        [copy(sources[index], targets[index])],
     )
-    yield from copy(sources[index], targets[index])
 
 
-def bruck_all_to_all(wire: Wire, team: Team, sources: HostArray, targets: HostArray) -> Steps[None]:
+def bruck_all_to_all(s: Schedule, team: Team, sources: Span, targets: Span) -> None:
     """log N rounds and links: a row that must go d places on makes one hop for each bit of d."""
-    distances = np.arange(team.size)
-    held = sources[(team.index + distances) % team.size]
-    bit = 1
-    while bit < team.size:
-        hopping = distances & bit != 0
-        leaving = held[hopping]
-        arriving = np.empty_like(leaving)
-        yield from move(wire, team.at(bit), leaving.ravel(), team.at(-bit), arriving.ravel())
-        held[hopping] = arriving
-        bit *= 2
-    targets[(team.index - distances) % team.size] = held
+    size = team.size
+    held, leaving, arriving = (s.scratch(sources.length) for _ in range(3))
+    _copy_all(s, _arc(sources, team, 0, size), held)
+    for bit, _ in _doublings(size):
+        hopping = [held.blocks(first, min(first + bit, size), size) for first in range(bit, size, 2 * bit)]
+        length = sum(piece.length for piece in hopping)
+        _copy_all(s, hopping, leaving)
+        s.together(
+            [send(team.at(bit), leaving.cut(0, length))], [receive(team.at(-bit), arriving.cut(0, length))]
+        )
+        s.in_turn(*map(copy, _cut_like(arriving, hopping), hopping))
+    rows = targets.split(size)
+    s.in_turn(*(copy(row, rows[team.index - distance]) for distance, row in enumerate(held.split(size))))
 
 
-def tree_broadcast(wire: Wire, tree: Tree, data: HostArray) -> Steps[None]:
-    """In pieces: each goes on to the children while the next one comes in."""
-    parent, children = tree
-    step = CHUNK // data.itemsize
-    piece = data[:step]
-    if parent is not None:
-        yield from receive(wire, parent, piece)
-    for start in range(step, data.size, step):
-        following = data[start : start + step]
-        yield from move(wire, children[-1] if children else None, piece, parent, following)
-        for child in reversed(children[:-1]):
-            yield from send(wire, child, piece)
-        piece = following
-    for child in reversed(children):
-        yield from send(wire, child, piece)
+def direct_broadcast(s: Schedule, team: Team, root: int, arrays: Sequence[Span]) -> None:
+    """On one host, each member then reads the arrays from the root's memory, all at the same time."""
+    if team.at(0) == root:
+        s.together(*([send(peer, data) for data in arrays] for peer in team.members if peer != root))
+    else:
+        s.in_turn(*(receive(root, data) for data in arrays))
 
 
-def tree_reduce(
-    wire: Wire, tree: Tree, source: HostArray, target: HostArray | None, fold: Fold
-) -> Steps[None]:
-    """The root's `target` gets the result. Elsewhere it is scratch, and may be None."""
-    step = CHUNK // source.itemsize
-    scratch = np.empty(min(step, source.size), source.dtype) if target is None else target
-    for span in spans(source.size, step):
-        partial = source[span]
-        out = scratch[: partial.size] if target is None else target[span]
-        for child in tree.children:
-            yield from absorb(wire, child, partial, out, fold)
-            partial = out
+def tree_broadcast(s: Schedule, tree: Tree, data: Span) -> None:
+    """In pieces: each is on its way to the children while the next one comes in."""
+    for piece in s.pieces(data.length, CHUNK // data.number.size):
         if tree.parent is not None:
-            yield from contribute(wire, tree.parent, partial, fold)
-        elif not tree.children:
-            out[...] = partial
-            yield
+            s.in_turn(receive(tree.parent, data.cut(*piece)))
+        s.in_turn(*(contribute(child, data.cut(*piece)) for child in reversed(tree.children)))
+
+
+def packed_broadcast(s: Schedule, tree: Tree, arrays: Sequence[Span]) -> None:
+    """Large arrays go as they are, and neighbours that fit in a chunk go together."""
+    runs: list[list[Span]] = [[]]
+    room, packed = CHUNK, s.scratch(CHUNK)
+    for data in arrays:
+        if runs[-1] and data.length > room:
+            runs.append([])
+            room = CHUNK
+        runs[-1].append(data)
+        room -= data.length
+    for run in runs:
+        whole = run[0] if len(run) == 1 else packed.cut(0, sum(data.length for data in run))
+        if len(run) > 1 and tree.parent is None:
+            _copy_all(s, run, whole)
+        tree_broadcast(s, tree, whole)
+        if len(run) > 1 and tree.parent is not None:
+            s.in_turn(*map(copy, _cut_like(whole, run), run))
+
+
+def tree_reduce(s: Schedule, tree: Tree, source: Span, out: Span, kernel: str) -> Span:
+    """Returns where this member's partial result is: `out`, unless it has no children."""
+    for child in tree.children:
+        s.in_turn(fold(child, source, out, kernel))
+        source = out
+    if tree.parent is not None:
+        s.in_turn(contribute(tree.parent, source))
+    return source

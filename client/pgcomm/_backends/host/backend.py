@@ -1,196 +1,237 @@
-"""The host back end: from the caller's arrays to flat ones, through a collective, and back."""
+"""The host back end: from the caller's arrays to a schedule for the core."""
 
-from collections.abc import Callable
+import functools
+import struct
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from pgcomm._backends.host import staging
-from pgcomm._backends.host.algorithms import spans
+from pgcomm._backends.host import tasks
 from pgcomm._backends.host.collectives import Collectives
-from pgcomm._backends.host.halves import narrow, widen
-from pgcomm._backends.host.reductions import FLOAT32, Reduction, reduction_of
-from pgcomm._backends.interface import Call
-from pgcomm._base import objects as _objects
+from pgcomm._backends.host.messages import part_for
+from pgcomm._backends.host.reductions import Reduction, reduction_of
+from pgcomm._backends.host.schedule import BYTE, Schedule, Span
+from pgcomm._backends.host.staging import Copies, Staged, stage
+from pgcomm._backends.host.topology import Topology
+from pgcomm._backends.interface import Call, Options, Transfer
+from pgcomm._base import objects
 from pgcomm._base.arrays import Array, HostArray
+from pgcomm._base.signature import signature_of, signature_of_many
+from pgcomm._native import core
+from pgcomm._runtime.operation import Lane, Operation
 from pgcomm._runtime.steps import Steps
-from pgcomm._transport.link import BYTE, CHUNK
 
-# Takes the flat source and target, the reduction and the root. Those that it has no use for are None.
-Body = Callable[[Any, Any, Any, Any], Steps[None]]
-# Takes a collective's x and out, and gives its body and its result.
-Repeat = Callable[[HostArray, Any], tuple[Steps[Any], Any]]
+AnyOperation = Operation[Any]
+
+MOST_PLANS = 1024
+_LENGTH = struct.Struct("<Q")
 
 
 class HostBackend:
-    def __init__(self, collectives: Collectives) -> None:
-        self.collectives = run = collectives
-        size = self._size = collectives.wire.size
-
-        def rows(flat: Any) -> Any:
-            return None if flat is None else flat.reshape(size, flat.size // size)
-
-        self._bodies: dict[str, Body] = {
-            "all_reduce": lambda source, target, how, _: run.all_reduce(source, target, how),
-            "reduce": run.reduce,
-            "reduce_scatter": lambda source, target, how, _: run.reduce_scatter(rows(source), target, how),
-            "broadcast": lambda source, target, _, root: run.broadcast(
-                source if target is None else target, root
-            ),
-            "all_gather": lambda source, target, *_: run.all_gather(source, rows(target)),
-            "gather": lambda source, target, _, root: run.gather(source, rows(target), root),
-            "scatter": lambda source, target, _, root: run.scatter(rows(source), target, root),
-            "all_to_all": lambda source, target, *_: run.all_to_all(rows(source), rows(target)),
-        }
-
-    def collective(self, kind: str, call: Call) -> Steps[Any]:
-        if kind == "all_gather_v":
-            return self._all_gather_v(call.lead)
-        if kind == "all_to_all_v":
-            return self._all_to_all_v(call.sources)
-        return self._staged(kind, call)
-
-    def repeat(self, kind: str, call: Call, x: HostArray, out: HostArray | None) -> Repeat | None:
-        """The same call for other contiguous NumPy arrays like `x` and `out`. None if it needs staging."""
-        reduction, dtype = _arithmetic(call)
-        arrays = [array for array in (call.source, call.target) if array is not None]
-        if kind not in self._bodies or (reduction is not None and reduction.widens):
-            return None
-        if any(staging.flat_view(array, dtype) is None for array in arrays):
-            return None
-        body, root = self._bodies[kind], call.root
-        source, target, result = (
-            2 if given is None else int(given is not x)  # an index into (x, out, None)
-            for given in (
-                call.source and call.source.original,
-                call.target and call.target.original,
-                call.result,
-            )
-        )
-        if 0 not in (source, target):
-            return None
-        is_flat = staging.flat(x, dtype) is x
-        new_shape = call.result.shape if result == 1 and out is None else None
-
-        def in_place(x: HostArray, _: None) -> tuple[Steps[Any], Any]:
-            flat = x if is_flat else staging.flat(x, dtype)
-            return body(flat, flat, reduction, root), x
-
-        def again(x: HostArray, out: Any) -> tuple[Steps[Any], Any]:
-            if new_shape is not None:
-                out = np.empty(new_shape, x.dtype)
-            flats = (staging.flat(x, dtype), staging.flat(out, dtype) if result == 1 else None, None)
-            return body(flats[source], flats[target], reduction, root), (x, out, None)[result]
-
-        return in_place if source == target == 0 else again
-
-    def broadcast_many(self, arrays: list[Array], root: int) -> Steps[list[Any]]:
-        receiving = self.collectives.wire.rank != root
-        flats, staged = [], []
-        for array in arrays:
-            flat = staging.flat_view(array, BYTE)
-            if flat is None and receiving:
-                flat = staging.blank(array, BYTE)
-                staged.append((flat, array))
-            elif flat is None:
-                flat = yield from staging.pack(array, BYTE)
-                yield
-            flats.append(flat)
-        yield from self.collectives.broadcast_many(flats, root)
-        for flat, array in staged:
-            yield from staging.unpack(flat, array)
-            yield
-        return [array.original for array in arrays]
-
-    def all_gather_object(self, encoded: bytes) -> Steps[list[Any]]:
-        counts = yield from self.collectives.all_gather_counts(len(encoded))
-        targets = [np.empty(count, BYTE) for count in counts]
-        yield from self.collectives.all_gather_uneven(np.frombuffer(encoded, BYTE), targets)
-        objects = []
-        for target in targets:
-            objects.append(_objects.decode(target))
-            yield
-        return objects
-
-    def broadcast_object(self, encoded: bytes | None, root: int) -> Steps[Any]:
-        count = np.array([len(encoded or b"")], np.int64)
-        yield from self.collectives.broadcast(count.view(BYTE), root)
-        data = np.empty(count[0], BYTE) if encoded is None else np.frombuffer(encoded, BYTE)
-        yield from self.collectives.broadcast(data, root)
-        return _objects.decode(data)
-
-    def _staged(self, kind: str, call: Call) -> Steps[Any]:
-        reduction, dtype = _arithmetic(call)
-        source = target = None
-        staged = False
-        if call.source is not None:
-            source = staging.flat_view(call.source, dtype)
-            if source is None:
-                source = yield from staging.pack(call.source, dtype)
-                staged = call.target is call.source
-        if call.target is call.source:
-            target = source
-        elif call.target is not None:
-            target = staging.flat_view(call.target, dtype)
-            if target is None:
-                target, staged = staging.blank(call.target, dtype), True
-
-        if reduction is not None and reduction.widens:
-            yield from self._in_float32(kind, source, target, call.root)
-        else:
-            yield from self._bodies[kind](source, target, reduction, call.root)
-
-        if staged:
-            assert target is not None and call.target is not None
-            yield from staging.unpack(target, call.target)
-        return call.result
-
-    def _in_float32(self, kind: str, source: Any, target: HostArray | None, root: int | None) -> Steps[None]:
-        blocks = self._size if kind == "reduce_scatter" else 1
-        rows = source.reshape(blocks, source.size // blocks)
-        average: Reduction = reduction_of(FLOAT32, "avg")
-        for span in spans(rows.shape[1], max(CHUNK // blocks, 1024)):
-            wide = widen(rows[:, span]).ravel()
-            result = (
-                None if target is None else wide if blocks == 1 else np.empty(wide.size // blocks, wide.dtype)
-            )
-            yield from self._bodies[kind](wide, result, average, root)
-            if target is not None and result is not None:
-                narrow(result, target[span])
-            yield
-
-    def _all_gather_v(self, source: Array) -> Steps[list[Any]]:
-        counts = yield from self.collectives.all_gather_counts(len(source.data))
-        flat = yield from staging.pack(source, BYTE)
-        return (
-            yield from self._fill(
-                source, counts, lambda targets: self.collectives.all_gather_uneven(flat, targets)
-            )
+    def __init__(self, lane: Lane, machines: Sequence[int]) -> None:
+        self.lane = lane
+        self.topology = Topology(machines, lane.rank)
+        self._collectives = Collectives(self.topology)
+        self._schedule = functools.lru_cache(MOST_PLANS)(functools.partial(_schedule, self._collectives))
+        # An object that fits in a record travels with its length, which saves a round.
+        self._record = max(16, min(256, 2**14 // lane.size))
+        lane.compare_tasks = lambda operation: tasks.compare_tasks(
+            operation, lambda value: self.all_gather_object(operation, objects.encode(value))
         )
 
-    def _all_to_all_v(self, sources: list[Array]) -> Steps[list[Any]]:
-        counts = yield from self.collectives.all_to_all_counts([len(source.data) for source in sources])
-        flats = []
-        for source in sources:
-            flats.append((yield from staging.pack(source, BYTE)))
-        return (
-            yield from self._fill(
-                sources[0], counts, lambda targets: self.collectives.all_to_all_uneven(flats, targets)
+    def collective(self, kind: str, call: Call, options: Options, key: object) -> AnyOperation:
+        signature = call.signature(kind, options.label)
+        operation: AnyOperation = Operation(self.lane, signature, signature.digest)
+        by_task = options.label is None
+        if kind in ("all_gather_v", "all_to_all_v"):
+            body = (
+                self._all_gather_v(operation, call.lead)
+                if kind == "all_gather_v"
+                else self._all_to_all_v(operation, call.sources)
             )
+            return operation.start_body(body, options.timeout, by_task=by_task)
+        how = (
+            None
+            if call.reduction is None
+            else reduction_of(call.lead.element, call.reduction, self.lane.size)
         )
+        schedule = self._schedule(kind, call.nbytes, call.root, how)
+        source = stage(call.source)
+        target = source if call.target is call.source else stage(call.target)
+        run = (schedule, (source.memory, target.memory), source.packing, target.unpacking)
+        if call.target is not None and call.target.converts:
+            return operation.start_body(
+                _converting(operation.run(*run), call.target), options.timeout, by_task=by_task
+            )
+        if key is not None and not source.packing and not target.packing:
+            self._keep_plan(key, (signature, signature.digest, schedule, *_roles(call, *call.given)))
+        operation.load(*run)
+        return operation.start(options.timeout, call.result, ordered=True, by_task=by_task)
 
-    @staticmethod
+    def messages(
+        self, kind: str, transfers: Sequence[Transfer], tag: int, result: Any, options: Options, key: object
+    ) -> AnyOperation:
+        signature = signature_of(kind, options.label)
+        operation: AnyOperation = Operation(self.lane, signature, 0)
+        site, operation.tag = operation.site, tag
+        parts = tuple([part_for(each, tag, options.label, site) for each in transfers])
+        if key is not None and not parts[0][-1]:
+            self._keep_plan(key, (signature, *parts[0][3:5], transfers[0].array.data.dtype, site))
+        operation.load_messages(parts)
+        return operation.start(options.timeout, result, ordered=False)
+
+    def broadcast_many(self, arrays: list[Array], root: int, options: Options) -> AnyOperation:
+        kinds = tuple([(array.element, array.data.shape) for array in arrays])
+        signature = signature_of_many("broadcast_many", options.label, kinds, root)
+        operation: AnyOperation = Operation(self.lane, signature, signature.digest)
+        schedule = self._schedule("broadcast_many", tuple([array.data.nbytes for array in arrays]), root)
+        memories, packing, unpacking = _stage_all(arrays)
+        operation.load(schedule, memories, *((packing, ()) if root == self.lane.rank else ((), unpacking)))
+        result = [array.original for array in arrays]
+        return operation.start(options.timeout, result, ordered=True, by_task=options.label is None)
+
+    def _keep_plan(self, key: object, plan: tuple[Any, ...]) -> None:
+        if len(self.lane.plans) >= MOST_PLANS:
+            self.lane.plans.clear()
+        self.lane.plans[key] = plan
+
+    # For the bodies of operations
+
+    def all_gather_object(self, operation: AnyOperation, encoded: bytes) -> Steps[list[Any]]:
+        record, size = self._record, self.lane.size
+        records = np.empty(size * record, np.uint8)
+        yield from operation.run(self._schedule("all_gather", record), (self._record_of(encoded), records))
+        view, room, lengths, small = records.data, record - _LENGTH.size, [], []
+        for start in range(_LENGTH.size, size * record, record):
+            (length,) = _LENGTH.unpack_from(view, start - _LENGTH.size)
+            lengths.append(length)
+            if length <= room:
+                small.append(objects.decode(view[start : start + length]))
+        if len(small) == size:
+            return small
+        wholes = [np.empty(length, np.uint8) for length in lengths]
+        yield from operation.run(self._schedule("all_gather_v", tuple(lengths)), (encoded, *wholes))
+        decoded = []
+        for whole in wholes:
+            decoded.append(objects.decode(whole))
+            yield None
+        return decoded
+
+    def broadcast_object(self, operation: AnyOperation, encoded: bytes | None, root: int) -> Steps[Any]:
+        record: Any = np.empty(self._record, np.uint8) if encoded is None else self._record_of(encoded)
+        yield from operation.run(self._schedule("broadcast", self._record, root), (record, record))
+        (length,) = _LENGTH.unpack_from(record)
+        if length <= self._record - _LENGTH.size:
+            return objects.decode(record[_LENGTH.size :][:length])
+        whole = np.empty(length, np.uint8) if encoded is None else encoded
+        yield from operation.run(self._schedule("broadcast", length, root), (whole, whole))
+        return objects.decode(whole)
+
+    def _record_of(self, encoded: bytes) -> bytes:
+        return (_LENGTH.pack(len(encoded)) + encoded[: self._record - _LENGTH.size]).ljust(self._record)
+
+    def all_gather_counts(self, operation: AnyOperation, count: int) -> Steps[list[int]]:
+        counts = np.empty(self.lane.size, np.int64)
+        yield from operation.run(
+            self._schedule("all_gather", counts.itemsize), (np.array(count, np.int64), counts)
+        )
+        return counts.tolist()
+
+    def all_to_all_counts(self, operation: AnyOperation, counts: Sequence[int]) -> Steps[list[int]]:
+        theirs = np.empty(self.lane.size, np.int64)
+        yield from operation.run(
+            self._schedule("all_to_all", theirs.nbytes), (np.array(counts, np.int64), theirs)
+        )
+        return theirs.tolist()
+
+    def _all_gather_v(self, operation: AnyOperation, source: Array) -> Steps[list[Any]]:
+        counts = yield from self.all_gather_counts(operation, len(source.data))
+        return (yield from self._fill(operation, "all_gather_v", [source], counts))
+
+    def _all_to_all_v(self, operation: AnyOperation, sources: list[Array]) -> Steps[list[Any]]:
+        counts = yield from self.all_to_all_counts(operation, [len(source.data) for source in sources])
+        return (yield from self._fill(operation, "all_to_all_v", sources, counts))
+
     def _fill(
-        like: Array, counts: list[int], body: Callable[[list[HostArray]], Steps[None]]
+        self, operation: AnyOperation, kind: str, sources: list[Array], counts: list[int]
     ) -> Steps[list[Any]]:
-        results = [like.new((count, *like.data.shape[1:])) for count in counts]
-        yield from body([result.data.ravel().view(BYTE) for result in results])
-        return [result.original for result in results]
+        results = [sources[0].new((count, *sources[0].data.shape[1:])) for count in counts]
+        sized = results if kind == "all_gather_v" else sources + results
+        schedule = self._schedule(kind, tuple([array.data.nbytes for array in sized]))
+        memories, packing, _ = _stage_all(sources)
+        yield from operation.run(schedule, (*memories, *(result.data for result in results)), packing)
+        return [result.result() for result in results]
 
 
-def _arithmetic(call: Call) -> tuple[Reduction | None, np.dtype[Any]]:
-    """Its reduction, and what its arrays are viewed as."""
-    if call.reduction is None:
-        return None, BYTE
-    reduction = reduction_of(call.lead.element, call.reduction)
-    return reduction, reduction.dtype
+def write(
+    collectives: Collectives, kind: str, nbytes: Any, root: Any = None, how: Any = None
+) -> tuple[Schedule, int]:
+    """A collective's schedule, and how many buffers it takes. Most take a source and a target.
+
+    `nbytes` is that of the shape which the ranks agree on, or of each array where there is a list of them.
+    """
+    s, size, here = Schedule(), collectives.size, collectives.rank == root
+    if isinstance(nbytes, tuple):
+        spans = [
+            Span(buffer, length) for buffer, length in enumerate(nbytes, 2 if kind == "all_gather_v" else 1)
+        ]
+        if kind == "broadcast_many":
+            collectives.broadcast(s, spans, root)
+        elif kind == "all_gather_v":
+            collectives.all_gather(s, Span(1, nbytes[collectives.rank]), spans)
+        else:
+            collectives.all_to_all(s, spans[:size], spans[size:])
+        return s, spans[-1].buffer if spans else 0
+    number = BYTE if how is None else how.number
+    source, target = (Span(buffer, nbytes // number.size, number) for buffer in (1, 2))
+    match kind:
+        case "all_reduce":
+            collectives.all_reduce(s, source, target, how)
+        case "reduce":
+            collectives.reduce(s, source, target, how, root)
+        case "reduce_scatter":
+            collectives.reduce_scatter(s, source, target.cut(0, target.length // size), how)
+        case "broadcast":
+            collectives.broadcast(s, [source if here else target], root)
+        case "all_gather":
+            collectives.all_gather(s, source, target.cut(0, size * nbytes))
+        case "gather":
+            collectives.gather(s, source, target.cut(0, size * nbytes), root)
+        case "scatter":
+            collectives.scatter(s, source.cut(0, size * nbytes), target, root)
+        case "all_to_all":
+            collectives.all_to_all(s, source, target)
+    return s, 2
+
+
+def _schedule(
+    collectives: Collectives, kind: str, nbytes: Any, root: int | None = None, how: Reduction | None = None
+) -> core.Schedule:
+    schedule, buffers = write(collectives, kind, nbytes, root, how)
+    return schedule.compile(buffers)
+
+
+def _stage_all(arrays: Sequence[Array]) -> tuple[tuple[HostArray | None, ...], Copies, Copies]:
+    staged: list[Staged] = [stage(array) for array in arrays]
+    return (
+        tuple([each.memory for each in staged]),
+        tuple([copy for each in staged for copy in each.packing]),
+        tuple([copy for each in staged for copy in each.unpacking]),
+    )
+
+
+def _converting(run: Steps[None], target: Array) -> Steps[Any]:
+    yield from run
+    return target.result()
+
+
+def _roles(call: Call, x: Any, out: Any, op: Any) -> tuple[Any, ...]:
+    """The rest of a plan. The source, the target and the result are each x (0), out (1) or nothing (2)."""
+    source, target = (array and array.original for array in (call.source, call.target))
+    roles = [2 if each is None else int(each is not x) for each in (source, target, call.result)]
+    allocate = (
+        call.lead.allocator(call.target.data.shape) if roles[1] == 1 and out is None and call.target else None
+    )
+    # The key has their addresses, which no other object may then take.
+    return (*roles, allocate, op, getattr(x, "dtype", None), getattr(out, "dtype", None))

@@ -1,24 +1,15 @@
-"""Picks the pattern for each collective, by size and topology, over flat contiguous arrays.
+"""Picks the pattern for each collective, by size and topology.
 
 The choice depends only on the signature and the topology, so ranks that agree make the same one.
 """
 
-import functools
 from collections.abc import Sequence
-from typing import cast
 
-import numpy as np
-
-from pgcomm._backends.host import algorithms, many
-from pgcomm._backends.host.algorithms import spans, split
+from pgcomm._backends.host import algorithms
+from pgcomm._backends.host.algorithms import CHUNK, Blocks
 from pgcomm._backends.host.reductions import Reduction
-from pgcomm._backends.host.staging import copy
+from pgcomm._backends.host.schedule import NOTHING, Schedule, Span, copy, receive, send
 from pgcomm._backends.host.topology import Team, Topology, Tree
-from pgcomm._backends.host.transfer import NOTHING, receive, send
-from pgcomm._base.arrays import HostArray
-from pgcomm._runtime.steps import Steps
-from pgcomm._transport.link import BYTE, CHUNK
-from pgcomm._transport.wire import Wire
 
 SMALL = 64 * 1024  # up to here the number of rounds matters more than the bytes
 SMALL_PER_RANK = 4 * 1024  # and a ring needs at least this much in each of its N blocks
@@ -28,188 +19,180 @@ RING_BLOCK = 128 * 1024  # a block that takes longer to send than to arrive
 
 
 class Collectives:
-    def __init__(self, wire: Wire, topology: Topology) -> None:
-        self.wire = wire
+    """Each method adds this rank's part to `s`. `rows` has an equal block for each rank.
+
+    What a rank has no use for, such as the target of a `reduce` elsewhere than on its root, is left alone.
+    """
+
+    def __init__(self, topology: Topology) -> None:
         self.topology = topology
-        self._small = min(max(SMALL, SMALL_PER_RANK * wire.size), 2**20)
+        self.rank, self.size = topology.in_rank_order.index, topology.in_rank_order.size
+        self._small = min(max(SMALL, SMALL_PER_RANK * self.size), 2**20)
         self._few = FEW if topology.one_machine else FEW_APART
         # Within a machine a block should stay in the cache. Over a network it should cover the latency.
         self._block = 4 * CHUNK if topology.one_machine else 8 * CHUNK
         # Ranks may share cores, and then each round of a ring waits until every one of them has had a turn.
-        direct = topology.one_machine and 2 < wire.size <= FEW
+        self._direct = direct = self.size == 2 or (topology.one_machine and self.size <= FEW)
         self._scatter_sums = algorithms.direct_reduce_scatter if direct else algorithms.ring_reduce_scatter
         self._gather_blocks = algorithms.direct_all_gather if direct else algorithms.ring_all_gather
-        self._binomial_tree = functools.lru_cache(8)(topology.everyone.binomial_tree)
 
-    def all_reduce(self, source: HostArray, target: HostArray, reduction: Reduction) -> Steps[None]:
-        wire, topology = self.wire, self.topology
-        if wire.size == 1:
-            return copy(NOTHING, NOTHING) if source is target else copy(source, target)
-        if source.nbytes > self._small:
-            if topology.mixed and topology.counterparts is not None:
-                return self._ring_all_reduce(
-                    [topology.local, topology.counterparts], source, target, reduction
-                )
-            return self._ring_all_reduce([topology.everyone], source, target, reduction)
-        if reduction.exact and not topology.mixed and not reduction.averages:
-            return algorithms.doubling_all_reduce(wire, topology.everyone, source, target, reduction.fold)
-        return self._small_all_reduce(source, target, reduction)
-
-    def _small_all_reduce(self, source: HostArray, target: HostArray, reduction: Reduction) -> Steps[None]:
-        wire, topology, fold = self.wire, self.topology, reduction.fold
-        if reduction.exact and not topology.mixed:
-            yield from algorithms.doubling_all_reduce(wire, topology.everyone, source, target, fold)
+    def all_reduce(self, s: Schedule, source: Span, target: Span, how: Reduction) -> None:
+        topology = self.topology
+        # Two ranks save an exchange if both add everything, but TCP moves long messages faster unadded.
+        both_add = self.size == 2 and (topology.one_machine or source.nbytes <= 4 * CHUNK)
+        if self.size == 1:
+            s.in_turn(copy(source, target))
+        elif source.nbytes <= self._small or both_add:
+            self._small_all_reduce(s, source, target, how)
+        elif topology.mixed and topology.counterparts is not None:
+            self._large_all_reduce(s, [topology.local, topology.counterparts], source, target, how)
         else:
-            team = topology.local if reduction.exact else topology.everyone
-            tree = team.binomial_tree(team.members[0])
-            yield from algorithms.tree_reduce(wire, tree, source, target, fold)
-            if reduction.exact and topology.leaders is not None:
-                yield from algorithms.doubling_all_reduce(wire, topology.leaders, target, target, fold)
-            yield from algorithms.tree_broadcast(wire, tree, target)
-        self._finish(target, reduction)
+            self._large_all_reduce(s, [topology.everyone], source, target, how)
 
-    def _ring_all_reduce(
-        self, teams: Sequence[Team], source: HostArray, target: HostArray, reduction: Reduction
-    ) -> Steps[None]:
+    def _small_all_reduce(self, s: Schedule, source: Span, target: Span, how: Reduction) -> None:
+        topology, sums = self.topology, how.room_for(s, target)
+        source = how.widened(s, source, sums)
+        if topology.mixed:
+            tree = topology.local.binomial_tree(topology.local.members[0])
+            partial = algorithms.tree_reduce(s, tree, source, sums, how.kernel)
+            if topology.leaders is not None:
+                algorithms.doubling_all_reduce(s, topology.leaders, partial, sums, how.kernel)
+            algorithms.tree_broadcast(s, tree, sums)
+        else:
+            algorithms.doubling_all_reduce(s, topology.everyone, source, sums, how.kernel)
+        how.finish(s, sums, target)
+
+    def _large_all_reduce(
+        self, s: Schedule, teams: Sequence[Team], source: Span, target: Span, how: Reduction
+    ) -> None:
         """Scatter the sums among the first team, finish each part among the next, and gather them again."""
-        team = teams[0]
+        team, widens = teams[0], source.number != how.partial
         if not teams[1:] and self._ring_is_slow(team, source.nbytes):
-            if source is not target:
-                yield from copy(source, target)
-            own = yield from algorithms.halving_reduce_scatter(self.wire, team, target, reduction.fold)
-            self._finish(own, reduction)
-            yield from algorithms.doubling_all_gather(self.wire, team, target)
+            for piece in s.pieces(
+                source.length, algorithms.SCRATCH // how.partial.size if widens else source.length
+            ):
+                result = target.cut(*piece)
+                sums = how.room_for(s, result)
+                s.in_turn(copy(source.cut(*piece), sums))
+                own = algorithms.halving_reduce_scatter(s, team, sums, how.kernel)
+                how.finish(s, own, result.blocks(team.index, team.index + 1, team.size))
+                algorithms.doubling_all_gather(s, team, result)
             return
-        for span in spans(source.size, team.size * self._block // source.itemsize):
-            blocks = split(target[span], team.size)
-            own = blocks[team.index]
-            sources = blocks if source is target else split(source[span], team.size)
-            yield from self._scatter_sums(self.wire, team, sources, own, reduction.fold)
+        for piece in s.pieces(source.length, team.size * self._block // how.partial.size):
+            blocks = target.cut(*piece).split(team.size)
+            own = how.room_for(s, blocks[team.index])
+            self._scatter_sums(s, team, source.cut(*piece).split(team.size), own, how)
             if teams[1:]:
-                yield from self._ring_all_reduce(teams[1:], own, own, reduction)
-            else:
-                self._finish(own, reduction)
-            yield from self._gather_blocks(self.wire, team, blocks)
+                self._large_all_reduce(s, teams[1:], own, own, how)
+            how._replace(divisor=1 if teams[1:] else how.divisor).finish(s, own, blocks[team.index])
+            self._gather_blocks(s, team, blocks)
 
-    def reduce(
-        self, source: HostArray, target: HostArray | None, reduction: Reduction, root: int
-    ) -> Steps[None]:
-        tree = self._tree(root, source.nbytes)
-        for span in spans(source.size, CHUNK // source.itemsize):
-            out = None if target is None else target[span]
-            yield from algorithms.tree_reduce(self.wire, tree, source[span], out, reduction.fold)
-            if out is not None:
-                self._finish(out, reduction)
-        yield from self._confirm(root)
+    def reduce(self, s: Schedule, source: Span, target: Span, how: Reduction, root: int) -> None:
+        tree, here = self._tree(root, source.nbytes), root == self.rank
+        for piece in s.pieces(source.length, CHUNK // how.partial.size):
+            out = how.room_for(s, target.cut(*piece)) if here else s.scratch(piece.length, how.partial)
+            partial = algorithms.tree_reduce(
+                s, tree, how.widened(s, source.cut(*piece), out), out, how.kernel
+            )
+            if here:
+                how.finish(s, partial, target.cut(*piece))
+        self._confirm(s, root)
 
-    def reduce_scatter(self, rows: HostArray, target: HostArray, reduction: Reduction) -> Steps[None]:
+    def reduce_scatter(self, s: Schedule, rows: Span, target: Span, how: Reduction) -> None:
         team = self.topology.everyone
         if team.size == 1:
-            yield from copy(rows[0], target)
+            s.in_turn(copy(rows, target))
         elif self._ring_is_slow(team, rows.nbytes):
-            team = self.topology.in_rank_order
-            yield from algorithms.halving_reduce_rows(self.wire, team, rows, target, reduction.fold)
-            self._finish(target, reduction)
-        elif team.size > 2 and rows.nbytes <= self._small:
-            sums = np.empty(rows.shape, rows.dtype)
-            yield from self.all_reduce(rows.ravel(), sums.ravel(), reduction)
-            target[...] = sums[self.wire.rank]
+            algorithms.halving_reduce_rows(s, self.topology.in_rank_order, rows, target, how)
+        elif not self._direct and rows.nbytes <= self._small:
+            sums = s.scratch(rows.length, rows.number)
+            self.all_reduce(s, rows, sums, how)
+            s.in_turn(copy(sums.blocks(self.rank, self.rank + 1, self.size), target))
         else:
-            for span in spans(target.size, self._block // target.itemsize):
-                blocks = [rows[member, span] for member in team.members]
-                yield from self._scatter_sums(self.wire, team, blocks, target[span], reduction.fold)
-                self._finish(target[span], reduction)
+            blocks = self._in_ring_order(rows)
+            for piece in s.pieces(target.length, self._block // how.partial.size):
+                sums = how.room_for(s, target.cut(*piece))
+                self._scatter_sums(s, team, [block.cut(*piece) for block in blocks], sums, how)
+                how.finish(s, sums, target.cut(*piece))
 
-    def broadcast(self, data: HostArray, root: int) -> Steps[None]:
-        return self.broadcast_many([data], root)
+    def broadcast(self, s: Schedule, arrays: Sequence[Span], root: int) -> None:
+        nbytes, everyone = sum(data.length for data in arrays), self.topology.everyone
+        # The root of two need not hear from its peer before it sends: its own stamp is all that is missing.
+        hears_last = self.size == 2 and root == self.rank
+        if not hears_last:
+            algorithms.report_up(s, everyone.binomial_tree(root))
+        if self._direct and (self.topology.one_machine or len(arrays) == 1):
+            algorithms.direct_broadcast(s, everyone, root, arrays or [NOTHING])
+        else:
+            algorithms.packed_broadcast(s, self._tree(root, nbytes), arrays)
+        if hears_last:
+            algorithms.report_up(s, everyone.binomial_tree(root))
 
-    def broadcast_many(self, arrays: list[HostArray], root: int) -> Steps[None]:
-        wire, nbytes = self.wire, sum(map(len, arrays))
-        if not (self.topology.one_machine and wire.size <= FEW and nbytes > CHUNK):
-            yield from algorithms.report_up(wire, self._binomial_tree(root))
-        elif wire.rank == root:
-            if (yield from many.lend_to_all(wire, arrays)):
-                return
-        elif (yield from many.borrow_from(wire, root, arrays)):
-            return
-        yield from many.pass_down(wire, self._tree(root, nbytes), arrays)
-
-    def all_gather(self, source: HostArray, rows: HostArray) -> Steps[None]:
-        if self.wire.size > 3 and rows.nbytes <= self._small:
-            return algorithms.bruck_all_gather(self.wire, self.topology.in_rank_order, source, rows)
-        return self._ring_all_gather(source, cast(Sequence[HostArray], rows))
-
-    def all_gather_uneven(self, source: HostArray, targets: Sequence[HostArray]) -> Steps[None]:
-        size, longest = self.wire.size, max(map(len, targets))
-        if size * longest > self._small:
-            yield from self._ring_all_gather(source, targets)
-            return
-        rows = np.zeros((size, longest), BYTE)
-        rows[self.wire.rank, : source.size] = source
-        yield from self.all_gather(rows[self.wire.rank], rows)
-        for row, target in zip(rows, targets, strict=True):
-            target[...] = row[: target.size]
-
-    def _ring_all_gather(self, source: HostArray, targets: Sequence[HostArray]) -> Steps[None]:
+    def all_gather(self, s: Schedule, source: Span, rows: Blocks) -> None:
+        """Listed rows may differ in size."""
         team = self.topology.everyone
-        blocks = [targets[member] for member in team.members]
-        blocks[team.index] = source
-        if self._ring_is_slow(team, sum(map(len, blocks))):
-            yield from algorithms.doubling_all_gather(self.wire, team, blocks)
-        else:
-            yield from self._gather_blocks(self.wire, team, blocks)
-        yield from copy(source, targets[self.wire.rank])
-
-    def gather(self, source: HostArray, rows: HostArray | None, root: int) -> Steps[None]:
-        size = self.wire.size
-        if size > self._few and size * source.nbytes <= self._small:
-            yield from self.all_gather(source, np.empty((size, source.size), BYTE) if rows is None else rows)
+        nbytes = sum(row.length for row in rows) if isinstance(rows, list) else rows.length
+        if self.size > 3 and nbytes <= self._small and not self._direct:
+            algorithms.bruck_all_gather(s, self.topology.in_rank_order, source, rows)
             return
-        if rows is None:
-            yield from send(self.wire, root, source)
+        blocks = self._in_ring_order(rows)
+        own, blocks[team.index] = copy(source, blocks[team.index]), source
+        if self.size == 1:
+            s.together()
+        elif self._ring_is_slow(team, nbytes):
+            algorithms.doubling_all_gather(s, team, blocks)
         else:
-            for peer, row in enumerate(rows):
-                yield from copy(source, row) if peer == root else receive(self.wire, peer, row)
-        yield from self._confirm(root)
+            self._gather_blocks(s, team, blocks)
+        s.rounds[-1].strands.append([own])
 
-    def scatter(self, rows: HostArray | None, target: HostArray, root: int) -> Steps[None]:
-        size = self.wire.size
-        if size > self._few and size * target.nbytes <= self._small:
-            rows = np.empty((size, target.size), BYTE) if rows is None else rows
-            yield from self.broadcast(rows.ravel(), root)
-            target[...] = rows[self.wire.rank]
+    def gather(self, s: Schedule, source: Span, rows: Span, root: int) -> None:
+        here = root == self.rank
+        if self.size > self._few and rows.length <= self._small:
+            self.all_gather(s, source, rows if here else s.scratch(rows.length))
             return
-        yield from algorithms.report_up(self.wire, self._binomial_tree(root))
-        if rows is None:
-            yield from receive(self.wire, root, target)
+        if here:
+            s.in_turn(
+                *(
+                    copy(source, row) if peer == root else receive(peer, row)
+                    for peer, row in enumerate(rows.split(self.size))
+                )
+            )
         else:
-            for span in spans(target.size, self._block):  # in turns, so that all the peers copy at one time
-                for peer, row in enumerate(rows):
-                    if peer != root:
-                        yield from send(self.wire, peer, row[span])
-                target[span] = rows[root, span]
-                yield
+            s.in_turn(send(root, source))
+        self._confirm(s, root)
 
-    def all_to_all(self, sources: HostArray, targets: HostArray) -> Steps[None]:
-        if self.wire.size > self._few and sources.nbytes <= max(SMALL, 256 * self.wire.size):
-            return algorithms.bruck_all_to_all(self.wire, self.topology.in_rank_order, sources, targets)
-        return self.all_to_all_uneven(cast(Sequence[HostArray], sources), cast(Sequence[HostArray], targets))
+    def scatter(self, s: Schedule, rows: Span, target: Span, root: int) -> None:
+        here = root == self.rank
+        if self.size > self._few and rows.length <= self._small:
+            rows = rows if here else s.scratch(rows.length)
+            self.broadcast(s, [rows], root)
+            s.in_turn(copy(rows.blocks(self.rank, self.rank + 1, self.size), target))
+            return
+        algorithms.report_up(s, self.topology.everyone.binomial_tree(root))
+        if here:
+            s.together(
+                *(
+                    [copy(row, target) if peer == root else send(peer, row)]
+                    for peer, row in enumerate(rows.split(self.size))
+                )
+            )
+        else:
+            s.in_turn(receive(root, target))
 
-    def all_to_all_uneven(self, sources: Sequence[HostArray], targets: Sequence[HostArray]) -> Steps[None]:
-        if not self.topology.one_machine:
-            return algorithms.direct_all_to_all(self.wire, self.topology.in_rank_order, sources, targets)
-        return algorithms.pairwise_all_to_all(self.wire, self.topology.in_rank_order, sources, targets)
+    def all_to_all(self, s: Schedule, sources: Blocks, targets: Blocks) -> None:
+        """Listed blocks may differ in size."""
+        team = self.topology.in_rank_order
+        if isinstance(sources, list) and isinstance(targets, list):
+            algorithms.direct_all_to_all(s, team, sources, targets)
+        elif isinstance(sources, Span) and isinstance(targets, Span):
+            if self.size > self._few and sources.length <= max(SMALL, 256 * self.size):
+                algorithms.bruck_all_to_all(s, team, sources, targets)
+            else:
+                algorithms.direct_all_to_all(s, team, sources.split(self.size), targets.split(self.size))
 
-    def all_gather_counts(self, count: int) -> Steps[list[int]]:
-        counts = np.empty((self.wire.size, 1), np.int64)
-        yield from self.all_gather(np.array([count], np.int64).view(BYTE), counts.view(BYTE))
-        return [int(each) for each in counts.ravel()]
-
-    def all_to_all_counts(self, counts: Sequence[int]) -> Steps[list[int]]:
-        ours = np.array(counts, np.int64).reshape(-1, 1)
-        theirs = np.empty_like(ours)
-        yield from self.all_to_all(ours.view(BYTE), theirs.view(BYTE))
-        return [int(each) for each in theirs.ravel()]
+    def _in_ring_order(self, rows: Blocks) -> list[Span]:
+        listed = rows if isinstance(rows, list) else rows.split(self.size)
+        return [listed[member] for member in self.topology.everyone.members]
 
     def _tree(self, root: int, nbytes: int) -> Tree:
         """A chain needs enough pieces to keep all its members busy."""
@@ -218,7 +201,7 @@ class Collectives:
             return team.chain(root)
         if team.size > FEW and nbytes >= 2 * CHUNK:
             return team.binary_tree(root)
-        return self._binomial_tree(root)
+        return team.binomial_tree(root)
 
     def _ring_is_slow(self, team: Team, nbytes: int) -> bool:
         """Whether its N rounds cost more than it saves over halving and doubling."""
@@ -229,10 +212,6 @@ class Collectives:
         crowd = topology.crowd if team is topology.everyone else 1
         return team.size > 3 and nbytes * crowd**2 < team.size * RING_BLOCK
 
-    def _confirm(self, root: int) -> Steps[None]:
+    def _confirm(self, s: Schedule, root: int) -> None:
         """The root has had everybody's data, and tells them that they all agree."""
-        return algorithms.tree_broadcast(self.wire, self._binomial_tree(root), NOTHING)
-
-    def _finish(self, sums: HostArray, reduction: Reduction) -> None:
-        if reduction.averages:
-            np.divide(sums, self.wire.size, sums)
+        algorithms.tree_broadcast(s, self.topology.everyone.binomial_tree(root), NOTHING)

@@ -1,49 +1,47 @@
-"""The arithmetic of each reduction."""
+"""Which of the core's kernels a reduction takes, and in which type its partial results are kept."""
 
-import functools
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
-from pgcomm._backends.host.halves import fold_wide
-from pgcomm._base.arrays import Element, HostArray, element_of
-
-Fold = Callable[[HostArray, HostArray, HostArray], object]  # first, second, out
-
-_UFUNCS: dict[str, Any] = {
-    "sum": np.add,
-    "avg": np.add,
-    "prod": np.multiply,
-    "min": lambda first, second, out: np.minimum(first, second, out=out),
-    "max": lambda first, second, out: np.maximum(first, second, out=out),
-}
-FLOAT32 = element_of(np.dtype(np.float32))
+from pgcomm._backends.host.schedule import FLOAT32, Number, Schedule, Span, copy, divide
+from pgcomm._base.arrays import Element
 
 
-@dataclass(frozen=True, slots=True)
-class Reduction:
-    dtype: np.dtype[Any]  # what the arrays are viewed as
-    fold: Fold
-    averages: bool
-    # Whether two processors are sure to get the same bits from the same operands. If not, as with a
-    # complex product (fused or not) or the lesser of two zeros, one rank computes each element for all.
-    exact: bool
-    # Whether it is done in float32, because a sum in 16 bits could overflow where the average does not.
-    widens: bool
-    cheap: bool  # a fold takes no longer than a copy
+class Reduction(NamedTuple):
+    number: Number  # of the arrays
+    partial: Number  # float32 for 16-bit floats, so that a result is rounded only once
+    kernel: str
+    divisor: int
+
+    def room_for(self, schedule: Schedule, result: Span) -> Span:
+        """Where to gather what `finish` will put in `result`."""
+        return result if result.number == self.partial else schedule.scratch(result.length, self.partial)
+
+    def widened(self, schedule: Schedule, data: Span, room: Span | None = None) -> Span:
+        """`data` in the type of the partial results."""
+        if data.number == self.partial:
+            return data
+        room = self.room_for(schedule, data) if room is None else room.cut(0, data.length)
+        schedule.in_turn(copy(data, room))
+        return room
+
+    def finish(self, schedule: Schedule, partial: Span, result: Span) -> None:
+        if self.divisor > 1:
+            schedule.in_turn(divide(partial, self.divisor))
+        if partial != result:
+            schedule.in_turn(copy(partial, result))
 
 
-@functools.lru_cache(256)
-def reduction_of(element: Element, name: str) -> Reduction:
-    dtype, fold = element.storage, _UFUNCS[name]
-    adds = name in ("sum", "avg")
-    if half := element.kind == "f" and dtype.itemsize == 2:
-        fold = functools.partial(fold_wide, fold)
-    elif element.kind == "c" and adds:
+def reduction_of(element: Element, op: str, ranks: int) -> Reduction:
+    name, dtype = element.name, element.storage
+    if element.kind == "c" and op != "prod":
         dtype = np.finfo(dtype).dtype
-    exact = adds or element.kind in "biu" or (name == "prod" and element.kind == "f")
+        name = dtype.name
+    number = Number({"g": "longdouble", "G": "clongdouble"}.get(dtype.char, name), dtype.itemsize)
+    if ranks <= 2:  # one kernel does it all
+        return Reduction(number, number, "mean" if op == "avg" else op, 1)
+    widens = element.kind == "f" and number.size == 2 and op not in ("min", "max")
     return Reduction(
-        dtype, fold, name == "avg", exact, name == "avg" and half, not half and dtype.itemsize <= 8
+        number, FLOAT32 if widens else number, "sum" if op == "avg" else op, ranks if op == "avg" else 1
     )

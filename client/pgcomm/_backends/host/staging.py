@@ -1,71 +1,51 @@
-"""Copies within one process, in pieces, so that the loop gets its turns."""
+"""An array whose elements do not lie as they travel goes by way of a packed copy, which the core makes."""
 
-from typing import Any
+import functools
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from pgcomm._base.arrays import Array, HostArray
-from pgcomm._runtime.steps import Steps
-from pgcomm._transport.link import BYTE, CHUNK
+
+Copies = tuple[tuple[HostArray, HostArray, bool], ...]  # source, target, and whether to swap the bytes
 
 
-def copy(source: HostArray, target: HostArray) -> Steps[None]:
-    """Between arrays of one shape, with any strides."""
-    if source.nbytes <= CHUNK or source.size == 1:
-        target[...] = source
-        return
-    if source.strides == target.strides == (1,):
-        step = 4 * CHUNK
-        for start in range(0, source.size, step):
-            target[start : start + step] = source[start : start + step]
-            yield
-        return
-    axis = int(np.argmax(source.shape))  # halving the longest axis makes tiles, which suits a transpose
-    middle = source.shape[axis] // 2
-    for half in (slice(middle), slice(middle, None)):
-        index = (slice(None),) * axis + (half,)
-        yield from copy(source[index], target[index])
-        yield
+class Staged(NamedTuple):
+    memory: HostArray | None  # contiguous
+    packing: Copies = ()
+    unpacking: Copies = ()
 
 
-def flat(data: HostArray, dtype: np.dtype[Any]) -> HostArray:
-    """A contiguous array as one dimension of `dtype`."""
-    if data.ndim != 1:
-        data = data.ravel()
-    return data if data.dtype is dtype else data.view(dtype)
-
-
-def flat_view(array: Array, dtype: np.dtype[Any]) -> HostArray | None:
-    """The array's own memory as one dimension of `dtype`, if its elements lie in row-major order."""
+def stage(array: Array | None) -> Staged:
+    if array is None:
+        return Staged(None)
     data: HostArray = array.data
-    return flat(data, dtype) if data.flags.c_contiguous and array.in_native_order else None
+    runs = data.dtype.names and _fields_beside_gaps(data.dtype)
+    if data.flags.c_contiguous and array.in_native_order and not runs:
+        return Staged(data)
+    swap = not array.in_native_order
+    packed = (np.zeros if runs else np.empty)(data.shape, data.dtype)
+    if runs:  # a gap may be a field that this view leaves out
+        pairs = [(data.getfield(*run), packed.getfield(*run)) for run in runs]
+    elif swap and array.element.kind == "c":
+        pairs = [(data.real, packed.real), (data.imag, packed.imag)]
+    else:
+        pairs = [(data, packed)]
+    return Staged(packed, tuple((a, b, swap) for a, b in pairs), tuple((b, a, swap) for a, b in pairs))
 
 
-def blank(array: Array, dtype: np.dtype[Any]) -> HostArray:
-    """Room for the array's elements in row-major order."""
-    return np.empty(array.data.nbytes // dtype.itemsize, dtype)
+@functools.lru_cache(256)
+def _fields_beside_gaps(dtype: np.dtype[Any]) -> list[tuple[np.dtype[Any], int]]:
+    """The runs of bytes that belong to fields, with their offsets. Empty if that is all of them."""
+    used = _used_bytes(dtype)
+    edges = np.flatnonzero(np.diff(used, prepend=False, append=False)).reshape(-1, 2).tolist()
+    return [] if used.all() else [(np.dtype((np.void, end - start)), start) for start, end in edges]
 
 
-def pack(array: Array, dtype: np.dtype[Any]) -> Steps[HostArray]:
-    packed = flat_view(array, dtype)
-    if packed is None:
-        packed = blank(array, dtype)
-        yield from copy(array.data, _shaped(packed, array))
-    return packed
-
-
-def pack_now(array: Array) -> HostArray:
-    """The bytes of an array that is small enough to copy in one go."""
-    packed = blank(array, BYTE)
-    _shaped(packed, array)[...] = array.data
-    return packed
-
-
-def unpack(packed: HostArray, array: Array) -> Steps[None]:
-    yield from copy(_shaped(packed, array), array.data)
-
-
-def _shaped(packed: HostArray, array: Array) -> HostArray:
-    dtype = array.data.dtype
-    native = dtype if array.in_native_order else dtype.newbyteorder("=")
-    return np.ndarray(array.data.shape, native, packed)
+def _used_bytes(dtype: np.dtype[Any]) -> HostArray:
+    if dtype.subdtype is not None:
+        return np.resize(_used_bytes(dtype.base), dtype.itemsize)
+    used = np.full(dtype.itemsize, dtype.fields is None)
+    for field, offset, *_ in (dtype.fields or {}).values():
+        used[offset : offset + field.itemsize] |= _used_bytes(field)
+    return used

@@ -12,12 +12,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from pgcomm._backends.gpu import driver, library
-from pgcomm._base import memfd
 from pgcomm._base.errors import Error
 from pgcomm._base.settings import Target, advertised_address
 from pgcomm._control.ask import ask_daemon
+from pgcomm._native import core
 from pgcomm._runtime import sockets
-from pgcomm._transport import shm
 from pgcomm._transport.listener import transport_setting
 from pgproto import __version__
 from pgproto import messages as m
@@ -145,12 +144,10 @@ def _shared_memory(gpus: int) -> Finding:
     subject = "Shared memory"
     if transport_setting() == "tcp":
         state = "turned off by PGCOMM_TRANSPORT"
-    elif not shm.AVAILABLE:
-        state = "not available (it needs memfd_create, and on Arm libatomic), so host arrays go over TCP"
     else:
         state = "available"
         try:
-            os.close(memfd.create("pgcomm-doctor"))
+            os.close(core.new_segment())
         except OSError as error:
             return _problem(subject, f"memfd_create fails: {error.strerror}", "set PGCOMM_TRANSPORT=tcp")
     free = shutil.disk_usage("/dev/shm").free if os.path.isdir("/dev/shm") else 0

@@ -5,8 +5,7 @@
 #include "../src/pulse.h"
 
 typedef struct {
-    PyObject_HEAD
-    Pulse *pulse; /* NULL once it is closed */
+    PyObject_HEAD Pulse *pulse; /* NULL once it is closed */
 } PulseObject;
 
 static int add_targets(Pulse *pulse, PyObject *targets) {
@@ -39,7 +38,7 @@ static PyObject *create(PyTypeObject *type, PyObject *arguments, PyObject *keywo
 static PyObject *beat(PyObject *object, PyObject *Py_UNUSED(nothing)) {
     PulseObject *self = (PulseObject *)object;
     if (self->pulse) pulse_beat(self->pulse);
-    Py_RETURN_NONE;
+    return Py_NewRef(Py_None);
 }
 
 static PyObject *stop(PyObject *object, PyObject *Py_UNUSED(nothing)) {
@@ -47,11 +46,10 @@ static PyObject *stop(PyObject *object, PyObject *Py_UNUSED(nothing)) {
     Pulse *pulse = self->pulse;
     self->pulse = NULL;
     if (pulse) {
-        Py_BEGIN_ALLOW_THREADS
-        pulse_free(pulse);
+        Py_BEGIN_ALLOW_THREADS pulse_free(pulse);
         Py_END_ALLOW_THREADS
     }
-    Py_RETURN_NONE;
+    return Py_NewRef(Py_None);
 }
 
 static void destroy(PyObject *object) {

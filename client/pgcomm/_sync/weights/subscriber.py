@@ -9,8 +9,8 @@ from pgcomm._api.group import Group
 from pgcomm._base import settings
 from pgcomm._base.arrays import Array
 from pgcomm._base.errors import Error, GroupError, MismatchError, restate
-from pgcomm._runtime.background import Opening, Task, until_done
-from pgcomm._runtime.work import Work
+from pgcomm._runtime.background import Opening, Task
+from pgcomm._runtime.work import Work, until_done
 from pgcomm._sync import memory
 from pgcomm._sync.weights.batches import Header
 from pgcomm._sync.weights.board import Board, Offer, short

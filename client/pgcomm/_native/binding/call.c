@@ -1,0 +1,281 @@
+/* The call path: from the arguments to a started operation.
+ *
+ * For contiguous arrays, the checks and the schedule depend on nothing but the call's key. Python makes them
+ * once and leaves a plan under that key. A call without a plan goes to the lane's `prepare`.
+ */
+#include "binding.h"
+
+enum {
+    SIGNATURE,
+    DIGEST,
+    SCHEDULE,
+    SOURCE,
+    TARGET,
+    RESULT,
+    ALLOCATE
+}; /* the fields of a collective's plan */
+enum { DESCRIPTION = SCHEDULE }; /* and of a message's */
+
+#define FIELD(plan, index) PyTuple_GetItem(plan, index)
+
+struct key {
+    bool usable;
+    size_t size;
+    intptr_t words[48];
+};
+
+/* A contiguous array, or None. */
+struct array {
+    char *data;
+    size_t size;
+    PyObject *owner; /* a reference */
+    PyObject *kind;  /* borrowed from `owner`; what the key needs of an array that is not NumPy's */
+};
+
+static void add_bytes(struct key *key, const void *data, size_t size) {
+    key->usable &= size <= sizeof key->words - key->size;
+    if (!key->usable) return;
+    memcpy((char *)key->words + key->size, data, size);
+    key->size += size;
+}
+
+static void add(struct key *key, intptr_t word) { add_bytes(key, &word, sizeof word); }
+
+/* An argument that does not fit has no key, and Python says what is wrong with it. */
+static long long integer(struct key *key, PyObject *value) {
+    int overflow = 1;
+    long long number = PyLong_CheckExact(value) ? PyLong_AsLongLongAndOverflow(value, &overflow) : 0;
+    key->usable &= !overflow;
+    return number;
+}
+
+static double seconds(struct key *key, PyObject *value, double otherwise) {
+    double number = value == Py_None            ? otherwise
+                    : PyFloat_CheckExact(value) ? PyFloat_AsDouble(value)
+                                                : integer(key, value);
+    key->usable &= number >= 0;
+    return number;
+}
+
+static void add_label(struct key *key, PyObject *label) {
+    Py_ssize_t size = -1;
+    const char *text = PyUnicode_CheckExact(label) ? PyUnicode_AsUTF8AndSize(label, &size) : NULL;
+    add(key, size);
+    if (text) add_bytes(key, text, size);
+    else if (label != Py_None) PyErr_Clear(), key->usable = false;
+}
+
+static bool read_array(struct key *key, PyObject *value, struct array *array) {
+    *array = (struct array){.kind = Py_None};
+    if (value == Py_None) {
+        add(key, 0);
+    } else if ((PyObject *)Py_TYPE(value) == shared.ndarray) {
+        NumpyArray *numpy = (NumpyArray *)value;
+        array->data = numpy->data;
+        array->owner = Py_NewRef(value);
+        array->size = numpy->dtype->itemsize;
+        for (int i = 0; i < numpy->ndim; i++) array->size *= numpy->shape[i];
+        key->usable &= numpy->flags & NUMPY_CONTIGUOUS;
+        add(key, (intptr_t)numpy->dtype); /* the plan keeps it, so no other can take its address */
+        add(key, (intptr_t)numpy->ndim << 16 | (numpy->flags & NUMPY_WRITABLE));
+        if (numpy->ndim) add_bytes(key, numpy->shape, numpy->ndim * sizeof *numpy->shape);
+    } else {
+        PyObject *described = array->owner = PyObject_CallFunctionObjArgs(shared.describe, value, NULL);
+        if (!described) return false;
+        add(key, 1);
+        if (described == Py_None) return key->usable = false, true;
+        array->data = PyLong_AsVoidPtr(FIELD(described, 0));
+        array->size = PyLong_AsSize_t(FIELD(described, 1));
+        array->kind = FIELD(described, 2);
+    }
+    return true;
+}
+
+/* Sets `*name` to the key as an object, or to None. Sets `*plan` if there is one. */
+static bool look_up(Lane *lane, const struct key *key, PyObject *first, PyObject *second, PyObject **name,
+                    PyObject **plan) {
+    if (!key->usable) return *name = Py_NewRef(Py_None), true;
+    PyObject *bytes = *name = PyBytes_FromStringAndSize((char *)key->words, key->size);
+    if (bytes && (first != Py_None || second != Py_None)) {
+        *name = PyTuple_Pack(3, bytes, first, second);
+        Py_DECREF(bytes);
+    }
+#ifdef Py_GIL_DISABLED
+    return *name && PyDict_GetItemRef(lane->plans, *name, plan) >= 0;
+#else
+    return *name && ((*plan = Py_XNewRef(PyDict_GetItemWithError(lane->plans, *name))) || !PyErr_Occurred());
+#endif
+}
+
+static bool is_library(PyObject *code) {
+    PyObject *file = PyObject_GetAttr(code, shared.co_filename);
+    bool found = false;
+    for (Py_ssize_t i = 0; file && !found && i < PyList_Size(shared.libraries); i++)
+        found = PyUnicode_Tailmatch(file, PyList_GetItem(shared.libraries, i), 0, PY_SSIZE_T_MAX, -1) > 0;
+    Py_XDECREF(file);
+    return found;
+}
+
+bool find_call_site(PyObject **code, long *offset) {
+    PyObject *frame = Py_XNewRef((PyObject *)PyEval_GetFrame());
+    if (!frame) return PyErr_NoMemory();
+    *code = NULL;
+    for (PyObject *back; (back = PyObject_GetAttr(frame, shared.f_back));) { /* the first is pgcomm's own */
+        bool outermost = back == Py_None;
+        Py_DECREF(outermost ? back : frame);
+        if (!outermost) frame = back;
+        *code = (PyObject *)PyFrame_GetCode((PyFrameObject *)frame);
+        if (outermost || !is_library(*code)) break;
+        Py_CLEAR(*code);
+    }
+    PyObject *last = *code ? PyObject_GetAttr(frame, shared.f_lasti) : NULL;
+    Py_DECREF(frame);
+    if (!last) Py_CLEAR(*code);
+    else *offset = PyLong_AsLong(last), Py_DECREF(last);
+    return *code;
+}
+
+static uint32_t origin_of(Lane *lane, PyObject *task) {
+    uint32_t origin = 0;
+    BEGIN_EXCLUSIVE(lane);
+    PyObject *last = lane->last_task ? PyObject_CallNoArgs(lane->last_task) : NULL;
+    if (last == task) origin = lane->last_origin;
+    Py_XDECREF(last);
+    END_EXCLUSIVE();
+    if (origin) return origin;
+    PyObject *number = PyObject_CallFunctionObjArgs(shared.origin_of, task, NULL);
+    PyObject *reference = number ? PyWeakref_NewRef(task, NULL) : NULL;
+    if (reference) {
+        BEGIN_EXCLUSIVE(lane);
+        PyObject *previous = lane->last_task;
+        lane->last_task = reference;
+        lane->last_origin = origin = PyLong_AsUnsignedLongMask(number);
+        Py_XDECREF(previous);
+        END_EXCLUSIVE();
+    }
+    Py_XDECREF(number);
+    return origin;
+}
+
+bool find_origin(Operation *self) {
+    PyObject *loop = PyObject_CallNoArgs(shared.running_loop);
+    if (loop && loop != Py_None) self->task = PyObject_CallFunctionObjArgs(shared.current_task, loop, NULL);
+    Py_XDECREF(loop);
+    uint64_t origin = self->task && self->task != Py_None ? origin_of(self->lane, self->task) : 0;
+    if (origin) self->op.origins = origin << 32 | origin;
+    return !PyErr_Occurred();
+}
+
+static Operation *operation_from(Lane *lane, PyObject *plan) {
+    Operation *self = (Operation *)new_object((PyTypeObject *)shared.operation_class);
+    if (!self) return NULL;
+    operation_init(self, lane, FIELD(plan, SIGNATURE), PyLong_AsUnsignedLongLongMask(FIELD(plan, DIGEST)));
+    self->kept[2] = Py_NewRef(plan);
+    return self;
+}
+
+static PyObject *start_collective(Lane *lane, PyObject *plan, PyObject *x, PyObject *out,
+                                  struct array *arrays, bool labelled, double timeout) {
+    Operation *self = operation_from(lane, plan);
+    if (!self) return NULL;
+    PyObject *values[] = {x, out, Py_None}, *allocate = FIELD(plan, ALLOCATE);
+    struct key unused;
+    unused.size = unused.usable = 0;
+    self->value = allocate == Py_None ? Py_NewRef(values[PyLong_AsLong(FIELD(plan, RESULT))])
+                                      : PyObject_CallNoArgs(allocate);
+    bool fine = self->value && (allocate == Py_None || read_array(&unused, self->value, &arrays[1]));
+    const struct schedule *schedule = &((Schedule *)FIELD(plan, SCHEDULE))->schedule;
+    self->op.schedule = schedule;
+    for (int i = 0; fine && i < 2; i++) {
+        struct array *array = &arrays[PyLong_AsLong(FIELD(plan, SOURCE + i))];
+        self->few.buffers[1 + i] = array->data;
+        self->kept[i] = Py_XNewRef(array->owner);
+        if (array->size < schedule->extents[1 + i])
+            fine = PyErr_Format(PyExc_SystemError, "a plan does not fit");
+    }
+    if (fine && find_call_site(&self->record.code, &self->record.offset) && (labelled || find_origin(self)) &&
+        operation_submit(self, true, timeout))
+        return (PyObject *)self;
+    Py_DECREF(self);
+    return NULL;
+}
+
+PyObject *lane_call(Lane *self, PyObject *const *arguments, Py_ssize_t count) {
+    if (count != 8) return PyErr_Format(PyExc_TypeError, "call takes 8 arguments");
+    PyObject *kind = arguments[0], *x = arguments[1], *out = arguments[2], *op = arguments[3];
+    PyObject *root = arguments[4], *label = arguments[5], *name = NULL, *plan = NULL, *result = NULL;
+    struct array arrays[3] = {0};
+    struct key key;
+    key.size = 0;
+    key.usable = PyUnicode_CheckExact(op);
+    add(&key, (intptr_t)kind);
+    add(&key, (intptr_t)op);
+    add(&key, integer(&key, root));
+    double timeout = seconds(&key, arguments[6], self->timeout);
+    if (read_array(&key, x, &arrays[0]) && read_array(&key, out, &arrays[1])) {
+        uintptr_t first = (uintptr_t)arrays[0].data, second = (uintptr_t)arrays[1].data;
+        bool overlap = first < second + arrays[1].size && second < first + arrays[0].size;
+        add(&key, out == x ? INTPTR_MIN : overlap ? (intptr_t)(second - first) : INTPTR_MAX);
+        add_label(&key, label);
+        if (look_up(self, &key, arrays[0].kind, arrays[1].kind, &name, &plan))
+            result = plan ? start_collective(self, plan, x, out, arrays, label != Py_None, timeout)
+                          : PyObject_CallMethodObjArgs((PyObject *)self, shared.prepare, name, kind, x, out,
+                                                       op, root, label, arguments[6], arguments[7], NULL);
+    }
+    Py_XDECREF(arrays[0].owner);
+    Py_XDECREF(arrays[1].owner);
+    Py_XDECREF(name);
+    Py_XDECREF(plan);
+    return result;
+}
+
+PyObject *lane_message(Lane *self, PyObject *const *arguments, Py_ssize_t count) {
+    if (count != 7) return PyErr_Format(PyExc_TypeError, "message takes 7 arguments");
+    PyObject *x = arguments[1], *code, *name = NULL, *plan = NULL, *result = NULL;
+    bool sending = arguments[0] == Py_True;
+    long offset;
+    if (!find_call_site(&code, &offset)) return NULL;
+    struct array array;
+    struct key key;
+    key.size = 0;
+    key.usable = true;
+    add(&key, (intptr_t)code); /* its description has the site */
+    add(&key, 2 * offset + sending);
+    long long peer = integer(&key, arguments[2]), tag = integer(&key, arguments[3]);
+    key.usable &= 0 <= peer && peer < self->lane.size;
+    double timeout = seconds(&key, arguments[5], self->timeout);
+    bool fine = read_array(&key, x, &array);
+    if (fine) add_label(&key, arguments[4]);
+    fine = fine && look_up(self, &key, array.kind, Py_None, &name, &plan);
+    Operation *operation = fine && plan ? operation_from(self, plan) : NULL;
+    if (operation) {
+        PyObject *description = FIELD(plan, DESCRIPTION);
+        operation->few.part =
+            (struct part){.op = &operation->op,
+                          .sending = sending,
+                          .peer = peer,
+                          .tag = tag,
+                          .digest = operation->op.digest,
+                          .description = {PyBytes_AsString(description), PyBytes_Size(description)},
+                          .data = array.data,
+                          .size = array.size};
+        operation->op.parts = &operation->few.part;
+        operation->op.part_count = operation->op.parts_left = 1;
+        operation->kept[0] = Py_NewRef(array.owner);
+        operation->value = Py_NewRef(sending ? Py_None : x);
+        operation->record.code = Py_NewRef(code);
+        operation->record.offset = offset;
+        operation->record.tag = tag;
+        if (operation_submit(operation, false, timeout)) result = (PyObject *)operation;
+        else Py_DECREF(operation);
+    } else if (fine && !plan) {
+        result = PyObject_CallMethodObjArgs((PyObject *)self, shared.prepare_message, name, arguments[0], x,
+                                            arguments[2], arguments[3], arguments[4], arguments[5],
+                                            arguments[6], NULL);
+    }
+    Py_XDECREF(array.owner);
+    Py_DECREF(code);
+    Py_XDECREF(name);
+    Py_XDECREF(plan);
+    return result;
+}
