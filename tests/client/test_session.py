@@ -2,8 +2,10 @@
 
 import asyncio
 import contextlib
+import errno
 import itertools
 import os
+import random
 import signal
 import sys
 import threading
@@ -117,6 +119,16 @@ def test_threads_share_a_session_through_cuts_and_each_request_acts_once(daemon,
             list(pool.map(count, range(4)))
 
 
+def test_a_withdrawal_follows_its_request_after_a_reconnect(daemon, job):
+    with Proxy(daemon.host, daemon.port) as proxy, opened(proxy.url, job) as session:
+        proxy.drop_requests = True
+        waiting = Task(session.call(m.Get(["never"]), m.Ok, 0))
+        proxy.dropped.wait()
+        proxy.cut()
+        with pytest.raises(pgcomm.StoreTimeout):
+            waiting.wait()
+
+
 def test_replies_are_acknowledged(job):
     with Daemon("--max-job-pending", "20000") as small, opened(small.url, job) as session:
         assert [add(session).wait().value for _ in range(1000)][-1] == 1000
@@ -170,13 +182,13 @@ def hasty(monkeypatch):
     monkeypatch.setattr("pgcomm._control.session.BACKOFF", (0.001, 1.0))
 
 
-@pytest.mark.parametrize("error", [KeyboardInterrupt, TimeoutError])
+@pytest.mark.parametrize("error", [KeyboardInterrupt, BlockingIOError])
 def test_an_interruption_anywhere_is_raised_and_harms_no_other_request(hasty, session, error):
     def interrupt():
-        raise error
+        raise error(errno.EAGAIN, "from the handler")
 
     descriptors = psutil.Process().num_fds()
-    for number, outcomes in everywhere(1 if error is KeyboardInterrupt else 7):
+    for number, outcomes in everywhere(1):
         key, raised = str(number), False
         bystander = session.ask(m.Barrier(key, 2), m.Ok)
         try:
@@ -206,6 +218,27 @@ def test_a_handler_anywhere_may_wait_for_the_daemon(hasty, session):
         outcomes.append(bool(fired))
     assert sorted(sums) == list(range(1, len(sums) + 1))
     assert psutil.Process().num_fds() <= descriptors
+
+
+def count_under_real_signals(url, job):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    signal.signal(signal.SIGALRM, interrupt)
+    chance, last = random.Random(0), 0
+    with opened(url, job) as session:
+        for _ in range(200):
+            with contextlib.suppress(KeyboardInterrupt):
+                signal.setitimer(signal.ITIMER_REAL, chance.uniform(1e-5, 1e-3))
+                while True:
+                    last = add(session).wait().value
+            earlier, last = last, add(session).wait().value
+            assert last - earlier in (1, 2)  # the interrupted one acted once at most
+    return last
+
+
+def test_real_signals(spawn, url, job):
+    assert spawn().call(count_under_real_signals, url, job) >= 200
 
 
 def _ask_in_a_child(url, job):

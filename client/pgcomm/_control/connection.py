@@ -116,11 +116,13 @@ class Connection:
         self._attend()
 
     def write(self, frame: bytes) -> None:
-        """The frames of one turn of the loop leave together."""
+        """The first frame in a turn of the loop leaves at once, and the others together after it."""
         self._outbox.extend(_in_pieces(0, frame))
         if not self._due:
             self._due = True
             self._background.loop.call_soon(self._attend, False)
+            if self._listening:  # until then, resends may yet go ahead of it
+                self._exclusively(self._flush)
 
     def abort(self, cause: Exception | None = None) -> None:
         if self.lost.done():
@@ -177,7 +179,7 @@ class Connection:
     def write_directly(self, request_id: int, frame: bytes) -> None:
         """Write what fits at once. The background thread writes the rest."""
         self._outbox.extend(_in_pieces(request_id, frame))
-        self._as_caller(self._write_as_caller)
+        self._as_caller(self._flush)
 
     def poll(self, done: Callable[[], bool], until: float) -> bool:
         """Read on this thread, while the background thread sleeps. True if only the time ran out.
@@ -222,13 +224,12 @@ class Connection:
             if self._broken is None:
                 action()
             del claim[None]
-        except BaseException as error:
+        except BaseException:
             if claim.get(None) is mine:
-                self._broken = _network_error(error) or ConnectionError("a request was interrupted")
+                self._broken = ConnectionError("a request was interrupted")
                 del claim[None]
                 self._background.call(self._attend)
-            if _network_error(error) is None:
-                raise
+            raise
         finally:
             if self.lost.done():
                 self._close()
@@ -243,12 +244,10 @@ class Connection:
 
     # With the claim
 
-    def _write_as_caller(self) -> None:
+    def _flush(self) -> None:
         if not self._events & select.EPOLLOUT:
-            # A daemon on this host may take the core and reply before the write has returned.
-            self._stop_watching()
             self._send()
-            self._read_as_caller()
+            self._watch()
 
     def _read_as_caller(self) -> None:
         if self._decoder.buffered < SMALL:
@@ -257,36 +256,51 @@ class Connection:
 
     def _send(self) -> None:
         waited = bool(self._events & select.EPOLLOUT)
-        if not self._unsent:
-            pieces, size = [], 0
-            while self._outbox and size < SLICE:
-                request_id, piece = self._outbox.popleft()
-                if request_id not in self._resent:
-                    pieces.append(piece)
-                    size += len(piece)
-            if not pieces:
-                return
-            data = b"".join(pieces)
-            self._unsent = data if self._tls is None else self._tls.encrypt(data)
         try:
+            self._unsent = self._unsent or self._next_slice()
+            if not self._unsent:
+                return
             sent = self._socket.send(self._unsent, socket.MSG_NOSIGNAL)
-        except BlockingIOError:
+        except OSError as error:
+            if _from_a_signal_handler(error):
+                raise
+            if not isinstance(error, BlockingIOError):
+                self._read(SLICE)  # the daemon's last words
+                self._broken = _cause(error)
             return
-        except (BrokenPipeError, ConnectionResetError):
-            sent = len(self._unsent)  # the daemon's last words are still to be read, and then the end
         self._unsent = b"" if sent == len(self._unsent) else memoryview(self._unsent)[sent:]
         self.progress += waited
+
+    def _next_slice(self) -> bytes:
+        pieces, size = [], 0
+        while self._outbox and size < SLICE:
+            request_id, piece = self._outbox.popleft()
+            if request_id not in self._resent:
+                pieces.append(piece)
+                size += len(piece)
+        data = b"".join(pieces)
+        return self._tls.encrypt(data) if data and self._tls is not None else data
 
     def _read(self, most: int) -> None:
         try:
             data = self._socket.recv(most)
-        except BlockingIOError:
+        except OSError as error:
+            if _from_a_signal_handler(error):
+                raise
+            if not isinstance(error, BlockingIOError):
+                self._broken = error
             return
         if not data:
             self._broken = ConnectionError("the connection was closed")
             return
         self.heard = monotonic()
         self.progress += 1
+        try:
+            self._decode(data)
+        except (ProtocolError, ssl.SSLError) as error:
+            self._broken = _cause(error)
+
+    def _decode(self, data: bytes) -> None:
         decoder = self._decoder
         decoder.feed(data if self._tls is None else self._tls.decrypt(data))
         while decoder.buffered and (frame := decoder.next_frame()):
@@ -315,10 +329,12 @@ def _in_pieces(request_id: int, frame: bytes) -> list[tuple[int, bytes | memoryv
     return [(request_id, memoryview(frame)[start : start + SLICE]) for start in range(0, len(frame), SLICE)]
 
 
-def _network_error(error: BaseException) -> Exception | None:
-    """None for what a signal handler raised, which may be a TimeoutError but has no errno."""
-    if isinstance(error, ssl.SSLError):  # its errno is OpenSSL's, not the system's
-        return ConnectionError(f"TLS failed ({error.reason})")
-    if isinstance(error, ProtocolError) or (isinstance(error, OSError) and error.errno):
-        return error
-    return None
+def _cause(error: Exception) -> Exception:
+    """An SSLError's errno is OpenSSL's, not the system's."""
+    return ConnectionError(f"TLS failed ({error.reason})") if isinstance(error, ssl.SSLError) else error
+
+
+def _from_a_signal_handler(error: OSError) -> bool:
+    """A handler may raise a TimeoutError, say. Unlike a system call, it leaves a frame in the traceback."""
+    deeper = error.__traceback__ is not None and error.__traceback__.tb_next is not None
+    return deeper and not isinstance(error, ssl.SSLError)

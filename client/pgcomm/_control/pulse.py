@@ -31,8 +31,9 @@ class Pulse:
 
     def add(self, session: object, daemon: tuple[str, str], key: bytes, liveness: float) -> None:
         """Replaces what `session` had."""
-        self._entries[session] = _Entry(daemon, key, liveness)
-        self._restart()
+        if self._entries.get(session) != (entry := _Entry(daemon, key, liveness)):
+            self._entries[session] = entry
+            self._restart()
 
     def remove(self, session: object) -> None:
         if self._entries.pop(session, None):

@@ -40,14 +40,14 @@ class Search:
     def __init__(
         self, background: Background, target: Target, hello: Callable[[], m.Hello], receiver: Receiver
     ) -> None:
-        self.troubles = dict.fromkeys(target.addresses, "no answer")
+        self.errors = dict.fromkeys(target.addresses, "no answer")
         self._background = background
         self._target = target
         self._hello = hello
         self._receiver = receiver
 
     def __str__(self) -> str:
-        return "; nor at ".join(f"{address}: {trouble}" for address, trouble in self.troubles.items())
+        return "; nor at ".join(f"{address}: {error}" for address, error in self.errors.items())
 
     async def find(self, addresses: Sequence[Address]) -> Found:
         """Waits for ever, unless it raises ProtocolError.
@@ -88,18 +88,18 @@ class Search:
         try:
             greeting = await connection.open(address, hello, self._target.trusted)
         except (OSError, ProtocolError) as error:
-            self.troubles[address] = sockets.describe(error)
+            self.errors[address] = sockets.describe(error)
             if isinstance(error, ProtocolError) and new_client:
                 raise
             if isinstance(error, ConnectionRefusedError) and isinstance(self._target, PrivateTarget):
-                self.troubles[address] += _GONE
-                raise ProtocolError(self.troubles[address]) from None
+                self.errors[address] += _GONE
+                raise ProtocolError(self.errors[address]) from None
             return None
         # A new client is told of a limit at once. One that has work under way waits for its place.
         passing = (Code.UNAVAILABLE,) if new_client else (Code.UNAVAILABLE, Code.LIMIT)
         if isinstance(greeting, m.Refused) and greeting.code in passing:
-            self.troubles[address] = printable(greeting.message)
+            self.errors[address] = printable(greeting.message)
             connection.abort()
             return None
-        self.troubles[address] = "no answer"
+        self.errors[address] = "no answer"
         return Found(address, connection, greeting)

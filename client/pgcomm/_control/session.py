@@ -30,7 +30,7 @@ __all__ = ["GRACE", "Request", "Session", "wait_for"]
 M = TypeVar("M", bound=m.Message)
 
 GRACE = 2.0  # for the daemon to confirm a withdrawal or a goodbye
-SUSPICION = 1.0  # silence after which a client with standbys sends a heartbeat, and then looks for them
+FAILOVER_AFTER = 1.0  # of silence, a client with standbys sends a heartbeat, and then looks for them
 MOST_PENDING = 50_000  # request ids in a hello, which has a limit on its size
 ACKNOWLEDGE_AFTER = 32  # replies
 
@@ -62,7 +62,7 @@ class Session:
         self._search = Search(self.background, target, self._hello, self)
         self._opened: asyncio.Future[None] = self.background.loop.create_future()
         self._closed = self._set_ephemeral = False
-        self._keeper = self.background.spawn(self._keep_connected())
+        self._connecting = self.background.spawn(self._keep_connected())
 
     @property
     def connected(self) -> bool:
@@ -82,7 +82,7 @@ class Session:
             if self.failure is None and self._opened.done():
                 await wait_for(self.send(m.Goodbye()).reply, GRACE)
         finally:
-            self._keeper.cancel()
+            self._connecting.cancel()
             self._fail(Error("this client is closed"), quietly=True)
             self.background.release()
 
@@ -258,7 +258,7 @@ class Session:
                 return self._fail(self.unreachable())
             self.address = str(address)
             standbys = [other for other in addresses if other != address]
-            lookout = self.background.spawn(self._look_out(connection, standbys))
+            failover = self.background.spawn(self._fail_over(connection, standbys))
             try:
                 if not isinstance(greeting, m.Welcome):
                     refused = greeting if isinstance(greeting, m.Refused) else m.Refused("", greeting.kind)
@@ -270,8 +270,8 @@ class Session:
                     if request.abandoned:
                         del self._pending[request.id]
                 connection.abort()
-                lookout.cancel()
-            self._search.troubles[address] = sockets.describe(connection.lost.result())
+                failover.cancel()
+            self._search.errors[address] = sockets.describe(connection.lost.result())
             addresses = [*standbys, address]
             await asyncio.sleep(BACKOFF[0] * jitter.uniform(0.5, 1.0))
 
@@ -288,7 +288,7 @@ class Session:
         finally:
             warning.cancel()
 
-    async def _look_out(self, connection: Connection, standbys: list[Address]) -> None:
+    async def _fail_over(self, connection: Connection, standbys: list[Address]) -> None:
         """A frozen daemon or a lost host closes nothing. It is left as soon as another one serves."""
 
         async def leave_for_a_standby() -> None:
@@ -296,10 +296,10 @@ class Session:
             connection.abort(TimeoutError())
 
         while standbys:
-            await asyncio.sleep(SUSPICION * jitter.uniform(0.5, 1.0))
-            if self._pending and monotonic() - connection.heard > SUSPICION:
+            await asyncio.sleep(FAILOVER_AFTER * jitter.uniform(0.5, 1.0))
+            if self._pending and monotonic() - connection.heard > FAILOVER_AFTER:
                 answer = self.send(m.Heartbeat()).reply
-                await wait_for(answer, SUSPICION)
+                await wait_for(answer, FAILOVER_AFTER)
                 if not answer.done():
                     leaving = self.background.spawn(leave_for_a_standby())
                     try:
