@@ -1,7 +1,6 @@
 """Connects the core to sockets and to real time."""
 
 import asyncio
-import math
 import os
 import socket
 import ssl
@@ -10,11 +9,14 @@ import time
 from pgproto.address import Address
 from pgproto.errors import ProtocolError
 from pgserver.core.access import Access
+from pgserver.core.agenda import Agenda, Agendas
 from pgserver.core.counters import Counters
 from pgserver.core.daemon import Daemon
 from pgserver.core.limits import Limits
+from pgserver.core.writer import Ticket
 from pgserver.net.connection import Accept, Connection
 from pgserver.net.connection_limits import ConnectionLimits
+from pgserver.net.turns import Turns
 from pgserver.persistence.committer import Committer
 from pgserver.persistence.storage import Storage
 
@@ -36,14 +38,15 @@ class Server:
         self.counters = Counters()
         self.protocols: dict[int, Accept] = {}  # by the first byte of a connection to the main port
         self.connections = ConnectionLimits(limits, self.counters)
+        self.turns = Turns(self.flush)
         self.committer = None if storage is None else Committer(self, storage)
         self._listeners: list[asyncio.Server] = []
         self._loop = asyncio.get_running_loop()
         self._epoch = time.time() - time.monotonic()
-        self._due = self._ticked = self._epoch + time.monotonic()
+        self._due = self._delays_noted = self._epoch + time.monotonic()
         self._timer = self._loop.call_later(0, self._tick)
-        self._flush_due = False
-        self.daemon = self.new_core(durable=False)
+        self.daemon = self.new_core()
+        self.lobby = Agenda(Agendas(self.daemon.clock, durable=False))  # for connections without a job
         if storage is not None:
             self.daemon.unavailable = "it is standing by"
 
@@ -64,19 +67,20 @@ class Server:
             self.daemon.excuse(now - self._due)
             self.connections.postpone(now - self._due)
             self.counters.paused_seconds += now - self._due
-            self._due = self._ticked = now
+            self._due = now
         return now
 
-    def new_core(self, durable: bool) -> Daemon:
+    def new_core(self, batch_size: int = 0) -> Daemon:
         now = self._epoch + time.monotonic()
-        return Daemon(now, os.urandom(32), self.public, self.limits, self.access, self.counters, durable)
+        return Daemon(now, os.urandom(32), self.public, self.limits, self.access, self.counters, batch_size)
 
     def withdraw_core(self, why: str) -> None:
         """Throw away the core and all unsent output, and admit nobody."""
-        old, self.daemon = self.daemon, self.new_core(durable=False)
+        old, self.daemon = self.daemon, self.new_core()
         self.daemon.unavailable = why
         for connection in self.connections:
             connection.abort()
+        self.turns.clear()
         for peer, session in list(old.roster.connections.items()):
             old.roster.detach(session)
             peer.deliver(0, None)
@@ -93,24 +97,16 @@ class Server:
             return accept
         raise ProtocolError(f"it speaks no protocol of this daemon (it began with {opening[:8]!r})")
 
+    def ticket(self, agenda: Agenda) -> Ticket | None:
+        return None if self.committer is None else self.committer.ticket(agenda)
+
     def flush(self) -> None:
-        outbox = self.daemon.outbox
-        while outbox:
-            peer, request_id, message = outbox.popleft()
-            peer.deliver(request_id, message)
-        clock = self.daemon.clock
-        if clock.next_deadline < self._due and clock.now < self._due and not self._storage_is_stuck():
+        active, clock = self.daemon.agendas.active, self.daemon.clock
+        while active:
+            self.turns.carry_out(active.popitem()[0])
+        if clock.next_deadline < self._due and clock.now < self._due:
             self._timer.cancel()
             self._nap()
-
-    def flush_soon(self) -> None:
-        def flush() -> None:
-            self._flush_due = False
-            self.flush()
-
-        if not self._flush_due:
-            self._flush_due = True
-            self._loop.call_soon(flush)
 
     def close(self) -> None:
         """Clients see only their connections close: the core does not learn of it, and decides nothing."""
@@ -121,22 +117,17 @@ class Server:
 
     def _nap(self) -> None:
         now = self.now()
-        deadline = math.inf if self._storage_is_stuck() else self.daemon.clock.next_deadline
-        self._due = max(now, min(deadline, now + LONGEST_NAP))
+        self._due = max(now, min(self.daemon.clock.next_deadline, now + LONGEST_NAP))
         self._timer = self._loop.call_later(self._due - now, self._tick)
-
-    def _storage_is_stuck(self) -> bool:
-        return self.committer is not None and time.monotonic() - self.committer.committing_since > PAUSE
 
     def _tick(self) -> None:
         now = self.now()
         try:
-            if self._storage_is_stuck():  # no answer can leave, so clients are as good as unheard
-                self.daemon.excuse(now - self._ticked)
-            else:
-                self.daemon.tick(now)
+            if now - self._delays_noted >= LONGEST_NAP / 2:
+                self._delays_noted = now
+                self.connections.note_delays()
+            self.daemon.tick(now)
             self.connections.drop_overdue()
         finally:
-            self._ticked = now
             self._nap()
             self.flush()

@@ -16,6 +16,7 @@ import uvloop
 from pgproto.address import Address, TlsAddress, is_loopback
 from pgproto.text import printable
 from pgserver.cli import backup, logs
+from pgserver.cli.collector import Collector
 from pgserver.cli.flags import parse_flags
 from pgserver.cli.services import SERVICES, STORAGES
 from pgserver.cli.tokens import read_tokens
@@ -36,7 +37,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     with contextlib.suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     gc.freeze()
-    gc.set_threshold(50_000, 10, 10)  # a barrier's requests all live until its end: looking at them is waste
     sys.setswitchinterval(0.0002)  # storage's thread needs the GIL for a moment, several times a commit
     try:
         uvloop.run(backup.run(options, _storage(options)) if backup.wanted(options) else _serve(options))
@@ -100,6 +100,8 @@ async def _run(options: argparse.Namespace, clean_up: contextlib.AsyncExitStack)
         await service.start()
         clean_up.push_async_callback(service.stop)
     clean_up.callback(server.close)
+    collector = Collector(lambda: server.daemon.context.memory.count())
+    clean_up.push_async_callback(_cancel, loop.create_task(collector.run()))
     await server.listen(listener)
     if storage is None:
         log.info("there is no --state: this daemon keeps nothing, and a restart ends its jobs")

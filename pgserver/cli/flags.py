@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 import pgproto
 from pgproto.address import Address, parse_address
 from pgproto.limits import DEFAULT_HOST, DEFAULT_PORT
-from pgserver.cli import backup, logs
+from pgserver.cli import backup, logs, machine
 from pgserver.cli.services import SERVICES, STORAGES
 from pgserver.core.limits import Limits
 
@@ -64,12 +64,15 @@ def _parser() -> argparse.ArgumentParser:
     group = parser.add_argument_group("limits")
     for limit in dataclasses.fields(Limits):
         unit = limit.metadata["unit"]
+        default, shown = limit.default, _shown(limit.default, unit)
+        if limit.name == "max_memory":
+            default, shown = machine.memory() // 2, "half of the machine's or container's memory"
         group.add_argument(
             f"--{limit.name.replace('_', '-')}",
             metavar=unit,
             type={"BYTES": _size, "N": _count, "SECONDS": _seconds}[unit],
-            default=limit.default,
-            help=f"{limit.metadata['meaning']} (default: {_shown(limit.default, unit)})",
+            default=default,
+            help=f"{limit.metadata['meaning']} (default: {shown})",
         )
     return parser
 

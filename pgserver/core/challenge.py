@@ -2,7 +2,7 @@
 
 import functools
 
-from pgserver.core.clock import Clock
+from pgserver.core.clock import Timers
 from pgserver.core.member import Member, inquire
 
 GRACE = 2.0  # for an occupant to answer, or to come back
@@ -11,7 +11,7 @@ GRACE = 2.0  # for an occupant to answer, or to come back
 class Challenge:
     __slots__ = ("_grace", "_rivals", "_started", "alive")
 
-    def __init__(self, clock: Clock, rivals: list[Member]) -> None:
+    def __init__(self, clock: Timers, rivals: list[Member]) -> None:
         self.alive: Member | None = None  # one that has answered
         self._rivals = rivals
         self._started = clock.now

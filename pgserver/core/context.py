@@ -4,10 +4,11 @@ import hmac
 import itertools
 from dataclasses import dataclass, field
 
+from pgserver.core.agenda import Agendas
 from pgserver.core.clock import Clock
 from pgserver.core.counters import Counters
-from pgserver.core.journal import Journal
 from pgserver.core.limits import Limits
+from pgserver.core.quota import Disk, Memory
 
 
 @dataclass(slots=True)
@@ -15,8 +16,10 @@ class Context:
     clock: Clock
     limits: Limits
     counters: Counters
-    journal: Journal
+    agendas: Agendas
+    memory: Memory
     seed: bytes = field(repr=False)
+    disk: Disk = field(default_factory=Disk)
     serials: "itertools.count[int]" = field(default_factory=itertools.count)
     """Numbers that rise, across restarts too."""
 

@@ -1,8 +1,12 @@
-"""The core's one entrance: a message and the time go in, and `outbox` and `journal` fill."""
+"""The core's one entrance: a message and the time go in, and the jobs' agendas fill."""
 
+import functools
 import itertools
 import logging
-from collections import deque
+from collections.abc import Callable, Iterable
+from typing import cast
+
+import msgpack
 
 import pgproto
 from pgproto import messages as m
@@ -13,23 +17,26 @@ from pgproto.pulse import pulse_key
 from pgproto.text import printable
 from pgserver.core import status
 from pgserver.core.access import Access, Rights, fingerprint
+from pgserver.core.agenda import Agenda, Agendas, Peer, Steps
 from pgserver.core.clock import Clock
 from pgserver.core.context import Context
 from pgserver.core.counters import Counters
 from pgserver.core.group import Group
-from pgserver.core.job import JOB_REQUESTS, STORE_REQUESTS, Job
-from pgserver.core.journal import FORMAT, Journal
+from pgserver.core.job import GROUP_REQUESTS, STORE_REQUESTS, Job
+from pgserver.core.journal import FORMAT
 from pgserver.core.limits import Limits
+from pgserver.core.quota import Memory
+from pgserver.core.records import Slice
 from pgserver.core.refusal import Refusal, refusal, withdrawn
 from pgserver.core.roster import Roster
-from pgserver.core.session import Output, Peer, Request, Session
+from pgserver.core.session import Request, Session
+from pgserver.core.writer import Writer
 
 log = logging.getLogger("pgserver")
 
 ALIVE = m.Ok()  # the reply to a heartbeat: this very object reveals no state
 
 _NOTICES = frozenset({m.Ack, m.Withdraw, m.Report, m.Gone, m.Heartbeat})
-_CALL_ID = 2**64  # no request on the wire has it
 _SERIALS_PER_RUN = 2**40
 
 
@@ -44,16 +51,18 @@ class Daemon:
         limits: Limits | None = None,
         access: Access | None = None,
         counters: Counters | None = None,
-        durable: bool = False,
+        batch_size: int = 0,
     ) -> None:
+        """`batch_size` is the bytes that storage should be given at a time. Without it nothing is stored."""
         self.limits = limits or Limits()
         self.access = access or Access()
         self.counters = counters or Counters()
         self.clock = Clock(now)
-        self.journal = Journal(enabled=durable)
-        self.context = Context(self.clock, self.limits, self.counters, self.journal, seed)
-        self.outbox: deque[Output] = deque()
-        self.roster = Roster(self.context, self.outbox)
+        self.agendas = Agendas(self.clock, durable=batch_size > 0)
+        memory = Memory(self.limits, self.clock)
+        self.context = Context(self.clock, self.limits, self.counters, self.agendas, memory, seed)
+        self.writer = Writer(self.context, batch_size)
+        self.roster = Roster(self.context)
         self.jobs = self.roster.jobs
         self.sessions = self.roster.sessions
         self.unavailable: str | None = None  # why it admits nobody
@@ -64,17 +73,18 @@ class Daemon:
         self._withheld: dict[tuple[Session, int], Peer] = {}  # kept reply -> where it was last asked for
         self.begin_run(self.context.new_secret()[:8].hex(), 0)
 
-    def begin_run(self, instance: str, run: int) -> None:
+    def begin_run(self, instance: str, run: int, repairs: Iterable[Slice] = ()) -> None:
         """`instance` names the state, and `run` counts the times that it has been loaded."""
         self._instance = instance
         self.context.serials = itertools.count(run * _SERIALS_PER_RUN)
-        self.journal.put(("daemon",), (FORMAT, instance, run))
+        record = Slice({msgpack.packb(["daemon"]): msgpack.packb([FORMAT, instance, run])})
+        self.writer.opening = itertools.chain(repairs, [record])
 
     def greeted(self, connection: Peer) -> bool:
         return connection in self._connections
 
     def receive(self, connection: Peer, frame: Frame, now: float) -> None:
-        """Raises ProtocolError if the connection must be dropped."""
+        """The job's agenda must have no tasks. Raises ProtocolError if the connection must be dropped."""
         self.clock.now = now
         request_id, message, size = frame
         session = self._connections.get(connection)
@@ -97,17 +107,16 @@ class Daemon:
             raise ProtocolError(f"{message.kind} needs a request id")
         self.counters.requests[message.kind] += 1
         request = Request(session, request_id, message.once and not session.local, size)
+        if type(message) in STORE_REQUESTS:
+            session.agenda.run(self._use_store(request, cast(m.StoreRequest, message)))
+            return
         try:
-            self._admit(session, message, size)
-            if (reply := self._handle(request, message)) is None:
-                if request_id in session.waits:
-                    self._admit_wait(request, message)
-            elif self.read_only is not None and _puts_back(message):
-                # Unanswered, the client still has the item, and sends it again if this daemon dies.
-                session.keep_reply(request_id, reply)
-                self._withheld[session, request_id] = connection
-            else:
+            self._admit(request, message)
+            if (reply := self._handle(request, message)) is not None:
                 request.answer(reply)
+            elif request_id in session.waits:
+                # A client's own waits on the store must not shut out those of its group.
+                self._admit_wait(request, 2 * self.limits.max_waiters, session.quota.check_pending)
         except Refusal as refused:
             self._refuse(request, refused.reply)
 
@@ -117,12 +126,16 @@ class Daemon:
             session.heard = now
 
     def disconnected(self, connection: Peer, now: float) -> None:
+        def detach() -> None:
+            if session := self._connections.get(connection):
+                self.roster.detach(session)
+                self.jobs[session.job].disconnected(session)
+                if session.local:
+                    self.roster.end(session)
+
         self.clock.now = now
         if session := self._connections.get(connection):
-            self.roster.detach(session)
-            self.jobs[session.job].disconnected(session)
-            if session.local:
-                self.roster.end(session)
+            session.agenda.call(detach)
 
     def tick(self, now: float) -> None:
         self.clock.advance(now)
@@ -133,24 +146,20 @@ class Daemon:
         for session in self.sessions.values():
             session.heard += seconds
 
-    def resume_writes(self) -> None:
-        """Storage has room again."""
-        self.read_only = None
-        withheld, self._withheld = self._withheld, {}
-        for (session, request_id), connection in withheld.items():
-            if session.connection is connection and request_id in session.replies:
-                session.send(session.replies[request_id], request_id)
-
     def review_rights(self) -> None:
         """The tokens have changed: hang up on the clients that they no longer admit."""
-        for session in list(self._connections.values()):
-            if session.token is not None:
+
+        def review(session: Session) -> None:
+            if session.token is not None and session.connected:
                 rights = self.access.rights_of(session.token)
                 if rights is None or (session.job and not rights.allows(session.job)):
                     self.roster.hang_up(session)
                     self.jobs[session.job].disconnected(session)
                 else:
                     session.rights = rights
+
+        for session in list(self._connections.values()):
+            session.agenda.call(functools.partial(review, session))
 
     # Clients inside the daemon
 
@@ -164,20 +173,11 @@ class Daemon:
         self.roster.attach(session, connection)
         return self.jobs[job]
 
-    def call(self, connection: Peer, message: m.Message, now: float) -> m.Message:
-        """Answer a local session's request at once, withdrawing it if it would wait."""
-        if (session := self._connections.get(connection)) is None:
-            return m.Refused(Code.SESSION_LOST.value, "this session is over")
-        earlier = len(self.outbox)
-        self.receive(connection, Frame(_CALL_ID, message), now)
-        if _CALL_ID in session.waits:
-            self.receive(connection, Frame(0, m.Withdraw(_CALL_ID)), now)
-        for index in reversed(range(earlier, len(self.outbox))):
-            peer, request_id, reply = self.outbox[index]
-            if peer is connection and request_id == _CALL_ID and reply is not None:
-                del self.outbox[index]
-                return reply
-        return m.Ok()  # it was a notice, or it ended its own session
+    def admit_local_write(self, kind: type[m.Message]) -> None:
+        """For a local session that changes its job's store itself. Raises Refusal."""
+        self.counters.requests[kind.kind] += 1
+        if self.read_only is not None:
+            raise refusal(Code.LIMIT, self.read_only)
 
     # The handshake
 
@@ -188,7 +188,9 @@ class Daemon:
             session = self._find_session(message)
         except Refusal as refused:
             self._count(refused.reply)
-            self.outbox += [(connection, request_id, refused.reply), (connection, 0, None)]
+            agenda = self.agendas.of(message.job)
+            agenda.send(connection, request_id, refused.reply)
+            agenda.send(connection, 0, None)
             return
         pending = set(message.pending)
         for answered in [each for each in session.replies if each <= message.issued and each not in pending]:
@@ -219,6 +221,8 @@ class Daemon:
                 Code.SESSION_LOST,
                 "it was restarted and came back empty: it kept no keys or groups (see pgserver --state)",
             )
+        if self.roster.job_of(hello.session) not in (None, hello.job):
+            raise refusal(Code.INVALID, "this session belongs to another job")
         session = self.sessions.get(hello.session)
         if session is None:
             if hello.instance is not None:
@@ -228,8 +232,6 @@ class Daemon:
             self.roster.check_room(hello.job)
             session = self.roster.add_session(hello.session, hello.job, hello.liveness)
             session.save()
-        elif session.job != hello.job:
-            raise refusal(Code.INVALID, "this session belongs to another job")
         session.rights = rights
         session.token = fingerprint(hello.token) if hello.token and self.access.required else None
         return session
@@ -240,30 +242,67 @@ class Daemon:
         if message.excess is None:
             unknown = f"this daemon ({pgproto.__version__}) does not know {printable(message.kind, 40)!r}"
             return m.Refused(Code.UNSUPPORTED.value, unknown)
+        if message.excess == "size":
+            return m.Refused(
+                Code.LIMIT.value, f"{printable(message.kind, 40)} may have {FRAME_OVERHEAD} bytes"
+            )
         what = f"the request has too {'many items' if message.excess == 'items' else 'much nesting'}"
         return m.Refused(Code.LIMIT.value, self.limits.exceeded(f"max_{message.excess}", what))
 
-    def _admit(self, session: Session, message: m.Message, size: int) -> None:
-        if session.local and (type(message) is m.Watch or getattr(message, "ephemeral", False)):
-            raise refusal(Code.UNSUPPORTED, "a local session is not stored, so nothing stored can be its own")
-        if size > FRAME_OVERHEAD and type(message) not in STORE_REQUESTS:
-            raise refusal(Code.LIMIT, f"{message.kind} has {size} bytes; the limit is {FRAME_OVERHEAD}")
-        if message.once and not _puts_back(message):
-            if self.read_only is not None and type(message) is not m.Watch:
+    def _admit(self, request: Request, message: m.Message) -> None:
+        if message.once:
+            if self.read_only is not None and type(message) is not m.DeleteJob:
                 raise refusal(Code.LIMIT, self.read_only)
-            session.quota.check_pending()
+            request.session.quota.check_pending()
 
-    def _admit_wait(self, request: Request, message: m.Message) -> None:
-        # A client's own waits on the store must not shut out those of its group.
-        most = self.limits.max_waiters + (0 if type(message) in STORE_REQUESTS else self.limits.max_waiters)
+    def _use_store(self, request: Request, message: m.StoreRequest) -> Steps[None]:
+        session = request.session
+        # Taken even by a full daemon. One makes room, and a cancelled pop has no caller to hear a refusal.
+        deletes, puts_back = type(message) is m.Delete, type(message) is m.Push and message.ticket is not None
+        try:
+            if deletes:
+                session.quota.check_pending()
+            elif message.once and not puts_back:
+                if self.read_only is not None and type(message) is not m.Watch:
+                    raise refusal(Code.LIMIT, self.read_only)
+                session.quota.check_waits()
+            store = self._job_of(session).store_for(request, message.scope)
+            if (reply := (yield from store.handle(request, message))) is None:
+                if request.id in session.waits:
+                    self._admit_wait(request, self.limits.max_waiters, session.quota.check_waits)
+            elif (deletes or puts_back) and self.read_only is not None:
+                # Output does not wait for full storage. Unanswered, the client asks again after a crash.
+                session.agenda.journal.when_durable(self._withhold(request, reply, session.agenda))
+            else:
+                request.answer(reply)
+        except Refusal as refused:
+            self._refuse(request, refused.reply)
+
+    def _admit_wait(self, request: Request, most: int, check_quota: Callable[[], None]) -> None:
         session = request.session
         try:
             if len(session.waits) > most:
                 raise session.quota.over("max_waiters", "this client has too many requests waiting")
-            session.quota.check_pending()
+            check_quota()
         except Refusal:
             request.withdraw()
             raise
+
+    def _withhold(self, request: Request, reply: m.Message, agenda: Agenda) -> Callable[[], None]:
+        """Keep the reply with that job's changes. However often it is asked for, only the result sends it."""
+        session = request.session
+
+        def release() -> None:
+            connection = self._withheld.pop((session, request.id), None)
+            if connection is session.connection and request.id in session.replies:
+                session.send(reply, request.id)
+
+        assert session.connection is not None
+        session.keep_reply(request.id, reply, agenda.journal)
+        self._withheld[session, request.id] = session.connection
+        if self.agendas.durable:
+            self.writer.want(agenda)
+        return release
 
     def _refuse(self, request: Request, reply: m.Message) -> None:
         self._count(reply)
@@ -275,7 +314,7 @@ class Daemon:
 
     def _handle(self, request: Request, message: m.Message) -> m.Message | None:
         session = request.session
-        if type(message) in JOB_REQUESTS:
+        if type(message) in GROUP_REQUESTS:
             return self._job_of(session).handle(request, message)
         match message:
             case m.Heartbeat():
@@ -320,7 +359,9 @@ class Daemon:
         if message.job is not None:
             rights.require(message.job)
         request.wait(lambda: withdrawn("the ranks have not answered yet"))
-        status.collect(self.clock, chosen, message, lambda found: request.answer(m.Ok(found)))
+        status.collect(
+            request.session.agenda.timers, chosen, message, lambda found: request.answer(m.Ok(found))
+        )
 
     def _explain(self, request: Request) -> None:
         """All the ranks of a stuck group ask at about one time, so they share an answer."""
@@ -334,17 +375,22 @@ class Daemon:
                 asker.answer(m.Ok(verdict))
 
         if len(askers) == 1:
-            self.clock.after(0.1, lambda: status.explain(self.clock, group, reply))
+            timers = request.session.agenda.timers
+            timers.after(0.1, lambda: status.explain(timers, group, reply))
 
     def _delete(self, request: Request, name: str) -> None:
         request.session.rights.require_admin()
         job = self.jobs.get(name) if name else None
-        request.answer(m.Ok(job is not None))  # first, since the asker may be one of the job's clients
-        if job is not None:
-            log.info("job %r: deleted by an admin", name)
-            self.roster.delete(job, "an admin deleted the job")
-
-
-def _puts_back(message: m.Message) -> bool:
-    """A cancelled pop has no caller left to hear a refusal, so its item is taken even by a full daemon."""
-    return type(message) is m.Push and message.ticket is not None
+        if job is None:
+            return request.answer(m.Ok(False))
+        if job.name == request.session.job and self.read_only is not None:
+            raise refusal(
+                Code.LIMIT, self.read_only
+            )  # its answer could not wait: it ends the asker's session
+        log.info("job %r: deleted by an admin", name)
+        why = "an admin deleted the job"
+        if job.name != request.session.job:
+            self.roster.delete(job, why, then=self._withhold(request, m.Ok(True), job.agenda))
+        else:
+            request.answer(m.Ok(True))  # first, since the asker is one of the job's clients
+            self.roster.delete(job, why)

@@ -3,6 +3,7 @@
 from __future__ import annotations  # else each closure pays for its annotations
 
 import dataclasses
+from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
@@ -12,8 +13,8 @@ from pgproto.errors import Cause, Code
 from pgproto.schema import Ranks
 from pgproto.text import duration, name_ranks, parse_ranges, printable, ranges
 from pgserver.core import verdicts
-from pgserver.core.clock import Clock
-from pgserver.core.member import Member, inquire
+from pgserver.core.agenda import Agenda, Steps
+from pgserver.core.member import Member, Outline, inquire
 from pgserver.core.refusal import Refusal, refusal, withdrawn
 from pgserver.core.session import Request
 from pgserver.core.store import Store
@@ -21,6 +22,7 @@ from pgserver.core.store import Store
 # How long a verdict waits for the ranks' reports, and for ranks that are late to a mismatch.
 REPORT_TIMEOUT = 0.25
 KEPT_CLOSED_LANES = 1024
+LONGEST_LANE = 2**14  # of those that are remembered as closed
 LONGEST_TEXT = 2**15  # of a fault, since it goes to every member and is kept with the job
 
 
@@ -40,19 +42,20 @@ class Gate:
 
 
 class Generation:
-    def __init__(self, clock: Clock, owner: Owner, number: int, members: list[Member]) -> None:
+    def __init__(self, agenda: Agenda, owner: Owner, number: int, members: list[Member]) -> None:
         self.number = number
         self.members = members
         self.gone: dict[int, str] = {}  # rank -> what became of it
         self.ending: m.Ended | None = None
-        self.started = clock.now
+        self.started = agenda.timers.now
         self.stores: dict[str, Store] = {}
-        self._clock = clock
+        self._agenda = agenda
+        self._clock = agenda.timers
         self._owner = owner
         self._gates: dict[verdicts.Place, Gate] = {}
         self._faults: dict[Request, None] = {}
-        self._posted: dict[verdicts.Place, dict[str, str]] = {}
-        self._closers: dict[str, set[int]] = {}  # lane -> the ranks that have closed it
+        self._posted: OrderedDict[int, int] = OrderedDict()  # a place -> the signature there, as hashes
+        self._closers: OrderedDict[str, set[int]] = OrderedDict()  # lane -> the ranks that have closed it
         self._judging = False
 
     def present(self) -> list[Member]:
@@ -75,8 +78,7 @@ class Generation:
                 request.answer(ending)
         for request in self._faults:
             request.answer(ending)
-        for store in self.stores.values():
-            store.close(ending)
+        self._agenda.run(_close_all(list(self.stores.values()), ending))
         for state in (self._gates, self._faults, self._posted, self._closers, self.stores):
             state.clear()
         self._owner.generation_ended(ending)
@@ -89,14 +91,16 @@ class Generation:
 
     def close_lanes(self, rank: int, report: m.Report) -> None:
         """The same for a subgroup. Its store goes once all its ranks have closed it."""
-        for lane in report.closed:
+        closed, stores = {lane for lane in report.closed if len(lane) <= LONGEST_LANE}, []
+        for lane in filter(closed.__contains__, report.closed):
             closers = self._closers.setdefault(lane, set())
             closers.add(rank)
             if lane in self.stores and len(closers) == report.closed_sizes.get(lane):
-                self.stores.pop(lane).close(m.Refused(Code.INVALID.value, "the subgroup is closed"))
+                stores.append(self.stores.pop(lane))
+        self._agenda.run(_close_all(stores, m.Refused(Code.INVALID.value, "the subgroup is closed")))
         while len(self._closers) > KEPT_CLOSED_LANES + len(self.members):
-            del self._closers[next(iter(self._closers))]
-        for gate in [gate for gate in self._gates.values() if gate.first.lane in report.closed]:
+            self._closers.popitem(last=False)
+        for gate in [gate for gate in self._gates.values() if gate.first.lane in closed]:
             self._check_leavers(gate.first)
 
     def arrive(self, request: Request, member: Member, message: m.Arrive) -> None:
@@ -132,11 +136,12 @@ class Generation:
     def compare(self, report: m.Report) -> None:
         """Catch what the ranks cannot see in each other's data, such as a barrier against an all-reduce."""
         for step in (*report.history, *report.waiting):
-            place = (step.lane, step.seq)
-            if step.seq is not None and self._posted.setdefault(place, step.signature) != step.signature:
-                self._judge_mismatch(place)
+            if step.seq is not None and type(step) is not Outline:
+                place, signature = (step.lane, step.seq), hash(frozenset(step.signature.items()))
+                if self._posted.setdefault(hash(place), signature) != signature:
+                    self._judge_mismatch(place)
         while len(self._posted) > 1024 + 4 * len(self.members):
-            del self._posted[next(iter(self._posted))]
+            self._posted.popitem(last=False)
 
     def fault(self, request: Request, member: Member, fault: m.Fault) -> None:
         """A member says that it cannot go on. Its request is answered with the verdict."""
@@ -286,6 +291,12 @@ class Generation:
             self.end(verdicts.mismatch(self.members, steps) or timeout)
 
         inquire(self._clock, self.present(), 2 * REPORT_TIMEOUT, conclude)
+
+
+def _close_all(stores: list[Store], reply: m.Message) -> Steps[None]:
+    for store in stores:
+        yield from store.close(reply)
+        yield 10
 
 
 def _one_with_ranks(steps: dict[int, m.Step]) -> list[m.Step]:

@@ -13,8 +13,9 @@ from pgproto.layout import to_blocks
 from pgproto.schema import Ranks
 from pgproto.text import duration, name_ranks, printable, ranges
 from pgserver.core import verdicts
+from pgserver.core.agenda import Agenda
 from pgserver.core.challenge import GRACE, Challenge
-from pgserver.core.clock import Alarms, Clock
+from pgserver.core.clock import Alarms
 from pgserver.core.generation import Generation
 from pgserver.core.member import Member
 from pgserver.core.probes import Probes
@@ -43,13 +44,14 @@ class Host(Protocol):
 class Group:
     """A process is first a claimant, if occupants stand in its way; then a newcomer; then seated."""
 
-    def __init__(self, clock: Clock, host: Host, name: str, next_number: int) -> None:
+    def __init__(self, agenda: Agenda, host: Host, name: str, next_number: int) -> None:
         self.name = name
         self.generation: Generation | None = None
         self.seated: dict[Member, None] = {}  # members of the latest generation that are still here
         self.newcomers: dict[Member, None] = {}
         self.commits = 0
-        self._clock = clock
+        self._agenda = agenda
+        self._clock = agenda.timers
         self._host = host
         self._next_number = next_number
         self._claims: dict[Member, Challenge | None] = {}
@@ -61,7 +63,7 @@ class Group:
         self._settled_at = 0.0
         self._timeout: m.Ended | None = None  # the answer to a withdrawal, until somebody comes or is lost
         self._winding_down = False
-        self._alarms = Alarms(clock)
+        self._alarms = Alarms(agenda.timers)
         self._probes = Probes(self._alarms, lambda: [*self.seated, *self.newcomers, *self._claims])
 
     @property
@@ -82,7 +84,7 @@ class Group:
         ending: m.Ended | None,
     ) -> None:
         """Take up a stored generation. None of its members is connected yet."""
-        generation = self.generation = Generation(self._clock, self, self._next_number, members)
+        generation = self.generation = Generation(self._agenda, self, self._next_number, members)
         generation.gone, generation.started, generation.ending = gone, started, ending
         self._next_number += 1
         self.commits = commits
@@ -246,13 +248,17 @@ class Group:
         if not self.seated:
             self.commits = 0  # nobody remembers them
         for rank, member in enumerate(members):
-            member.rank, member.report = rank, m.Report()
+            member.rank = rank
+            member.forget_report()
             self.newcomers.pop(member, None)
         self.seated = dict.fromkeys(members)
         self._regrouping, self._winding_down = 0, False
         self._tried.clear()
         self._alarms.cancel("laggards")
-        previous, self.generation = self.generation, Generation(self._clock, self, self._next_number, members)
+        previous, self.generation = (
+            self.generation,
+            Generation(self._agenda, self, self._next_number, members),
+        )
         self._next_number += 1
         self._host.generation_formed(self, previous)
         self._announce(self.generation, admitted)

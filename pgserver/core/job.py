@@ -9,11 +9,12 @@ from dataclasses import dataclass
 from pgproto import messages as m
 from pgproto.errors import Code
 from pgproto.text import printable
+from pgserver.core.agenda import Steps
 from pgserver.core.clock import Timer
 from pgserver.core.context import Context
 from pgserver.core.generation import Generation
 from pgserver.core.group import Group, check_join
-from pgserver.core.member import Member
+from pgserver.core.member import ENTRY_WEIGHT, Member
 from pgserver.core.quota import Quota
 from pgserver.core.refusal import Refusal, refusal
 from pgserver.core.session import Request, Session
@@ -25,7 +26,7 @@ log = logging.getLogger("pgserver")
 KEPT_ENDINGS = 32
 
 STORE_REQUESTS = frozenset(typing.get_args(m.StoreRequest))
-JOB_REQUESTS = STORE_REQUESTS | {m.Arrive, m.Join, m.Regroup, m.Lookup, m.Members, m.Fault, m.Report, m.Gone}
+GROUP_REQUESTS = frozenset({m.Arrive, m.Join, m.Regroup, m.Lookup, m.Members, m.Fault, m.Report, m.Gone})
 
 
 @dataclass(slots=True)
@@ -37,24 +38,31 @@ class Ending:
     at: float
     reason: m.Ended
 
+    def weight(self) -> int:
+        reason = self.reason
+        texts = self.group, reason.message, reason.text or "", reason.host or "", reason.differing or ""
+        return sum(ENTRY_WEIGHT + len(text) for text in (*texts, *reason.values, *reason.values.values()))
+
 
 class Job:
     def __init__(self, context: Context, name: str) -> None:
         self.name = name
         self.new_secret = context.new_secret
-        self.quota = Quota(context.limits)
+        self.agenda = context.agendas.of(name)
+        self.quota = Quota(context.limits, context.memory)
+        context.memory.counted[self.quota] = 0
         self._watchers: JobWatchers = {}
-        self.store = Store(context, self.quota, self._watchers, (name,))
+        self.store = Store(context, self.agenda, self.quota, self._watchers, (name,))
         self.connected = 0  # of its sessions
         self.idle_since = 0.0
         self.expiry: Timer | None = None  # while none is connected
         self.sessions: dict[Session, None] = {}
         self.groups: dict[str, Group] = {}
         self.members: dict[Session, tuple[Group, Member]] = {}
-        self.endings: deque[Ending] = deque(maxlen=KEPT_ENDINGS)
+        self.endings: deque[Ending] = deque()
         self._context = context
         self._clock = context.clock
-        self._journal = context.journal
+        self._journal = self.agenda.journal
 
     def summary(self) -> dict[str, object]:
         return {
@@ -73,16 +81,17 @@ class Job:
 
     def save(self, urgent: bool = True) -> None:
         if self.name:
-            self._journal.put(("job", self.name), self._record, urgent)
-
-    def _record(self) -> object:
-        return None if self.expiry is None else self.idle_since, list(self.endings)
+            record = None if self.expiry is None else self.idle_since, list(self.endings)
+            self._journal.put(("job", self.name), record, urgent)
 
     def close(self) -> None:
         """It has no sessions by now, and so no groups or waits."""
         if self.expiry is not None:
             self.expiry.cancel()
-        self.store.close(m.Ok())
+        self.agenda.run(self.store.close(m.Ok()))
+        while self.endings:
+            self.quota.reports -= self.endings.pop().weight()
+        self._context.memory.forget(self.quota)
         if self.name:
             self._journal.put(("job", self.name), None)
 
@@ -92,15 +101,11 @@ class Job:
         assert generation is not None
         if name not in generation.stores:
             path = self.name, group.name, generation.number, name
-            generation.stores[name] = Store(self._context, self.quota, self._watchers, path)
+            generation.stores[name] = Store(self._context, self.agenda, self.quota, self._watchers, path)
         return generation.stores[name]
 
     def handle(self, request: Request, message: m.Message) -> m.Message | None:
-        """Returns the reply, or None if the request waits or has been answered."""
-        if type(message) in STORE_REQUESTS:
-            asked = typing.cast(m.StoreRequest, message)
-            store = self.store if asked.scope is None else self._store_in(request, asked.scope)
-            return store.handle(request, asked)
+        """One of `GROUP_REQUESTS`. Returns the reply, or None if the request waits or has been answered."""
         match message:
             case m.Arrive():
                 member, generation = self._in_generation(request, message.generation)
@@ -124,11 +129,13 @@ class Job:
                 self.membership(request)[0].found_gone(message.listener)
         return None
 
-    def _store_in(self, request: Request, scope: m.Scope) -> Store:
+    def store_for(self, request: Request, scope: m.Scope | None) -> Store:
+        if scope is None:
+            return self.store
         _, generation = self._in_generation(request, scope.generation)
         if scope.name not in generation.stores:
             self.quota.check_name(scope.name)
-            self.quota.check_pending()
+            self.quota.check_waits()
         return self.store_of(self.members[request.session][0], scope.name)
 
     def membership(self, request: Request) -> tuple[Group, Member]:
@@ -162,16 +169,29 @@ class Job:
             raise self.quota.over("max_group_size", f"the group would have up to {join.max_size} members")
         check_join(join)
         self.quota.check_name(join.name)
+        member = Member(request.session, join)
+        self.quota.check_reports(member.weight)
         if request.session in self.members:
-            group, member = self.members[request.session]
-            if member in group.seated or member.request is not None:
+            group, earlier = self.members[request.session]
+            if earlier in group.seated or earlier.request is not None:
                 raise refusal(Code.INVALID, "a session joins one group, once")
-            self._forget_fate(member)
+            self._forget_member(earlier)
         if join.name not in self.groups:
             numbers = [ending.reason.generation or 0 for ending in self.endings if ending.group == join.name]
-            self.groups[join.name] = Group(self._clock, self, join.name, max(numbers, default=-1) + 1)
-        group, member = self.members[request.session] = self.groups[join.name], Member(request.session, join)
-        group.join(request, member)
+            self.groups[join.name] = Group(self.agenda, self, join.name, max(numbers, default=-1) + 1)
+        self.add_member(self.groups[join.name], member)
+        self.groups[join.name].join(request, member)
+
+    def add_member(self, group: Group, member: Member) -> None:
+        self.members[member.session] = group, member
+        member.hold()
+
+    def add_ending(self, ending: Ending) -> None:
+        """The oldest make way for it."""
+        self.endings.append(ending)
+        self.quota.reports += ending.weight()
+        while len(self.endings) > (KEPT_ENDINGS if self.quota.has_room_for_reports(0) else 1):
+            self.quota.reports -= self.endings.popleft().weight()
 
     def _report(self, request: Request, report: m.Report) -> None:
         group, member = self.membership(request)
@@ -180,9 +200,10 @@ class Job:
             report = m.Report(inquiry=report.inquiry, stacks=report.stacks)
         if report.closed and group.live is not None and member.rank is not None:
             group.live.close_lanes(member.rank, report)
-        member.receive(report, self._clock.now)
+        member.keep_report(report, request.size, 1 if generation is None else len(generation.members))
+        member.note_answer(report, self._clock.now)
         if generation is not None and generation.ending is None:
-            generation.compare(report)
+            generation.compare(member.report)
 
     # A session's life
 
@@ -200,23 +221,22 @@ class Job:
                 session.send(member.fate)
 
     def lapsed(self, session: Session, reason: str) -> None:
-        self.store.drop_ephemeral(session)
+        self.agenda.run(self.store.drop_ephemeral(session))
         if session in self.members:
             group, member = self.members[session]
             group.expel(member, reason)
 
     def remove(self, session: Session) -> None:
         del self.sessions[session]
+        self.quota.clients -= 1
         stores = [self.store]
         if session in self.members:
             group, member = self.members.pop(session)
-            self._forget_fate(member)
+            self._forget_member(member)
             if member in group.seated:
                 stores.extend(group.live.stores.values() if group.live else ())
                 group.leave(member)
-        for store in stores:
-            store.watches.forget(session)
-            store.drop_ephemeral(session)
+        self.agenda.run(_clear_out(session, stores))
 
     # As its groups' host
 
@@ -224,6 +244,7 @@ class Job:
         assert group.generation is not None
         self._forget_seats(group, previous)
         for member in group.generation.members:
+            member.hold()
             self._save_seat(group, member)
         self.group_changed(group)
 
@@ -250,7 +271,7 @@ class Job:
     def generation_over(self, group: Group, generation: Generation) -> None:
         reason = generation.ending
         assert reason is not None
-        self.endings.append(Ending(group.name, len(generation.members), self._clock.now, reason))
+        self.add_ending(Ending(group.name, len(generation.members), self._clock.now, reason))
         self._context.counters.endings[reason.cause] += 1
         self.group_changed(group)
         self.save()
@@ -273,9 +294,19 @@ class Job:
         self._journal.put(("seat", self.name, group.name, member.rank), record)
 
     def _forget_seats(self, group: Group, generation: Generation | None) -> None:
-        for rank in range(0 if generation is None else len(generation.members)):
+        for rank, member in enumerate([] if generation is None else generation.members):
+            member.release()
             self._journal.put(("seat", self.name, group.name, rank), None)
 
-    def _forget_fate(self, member: Member) -> None:
+    def _forget_member(self, member: Member) -> None:
+        member.release()
         if member.fate is not None:
             self._journal.put(("fate", member.session.id), None)
+
+
+def _clear_out(session: Session, stores: list[Store]) -> Steps[None]:
+    for store in stores:
+        yield from store.watches.forget(session)
+        yield from store.drop_ephemeral(session)
+        yield 1
+    yield from session.end()

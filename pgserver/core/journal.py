@@ -1,50 +1,78 @@
-"""The changes that have yet to be made durable, as records. `restore.py` lists and reads them."""
+"""One job's changes that have yet to be made durable. `restore.py` lists the records."""
 
-import msgpack
+from collections.abc import Callable
+from dataclasses import dataclass, field
 
-from pgproto.messages import Message
-from pgproto.schema import to_fields
-
-FORMAT = 1
+FORMAT = 2
 
 Key = tuple[object, ...]
-Batch = dict[bytes, bytes | None]  # None deletes
+Batch = dict[bytes, bytes | None]  # encoded records. None deletes
+
+
+@dataclass(slots=True)
+class Changes:
+    """They become durable all at once."""
+
+    records: dict[Key, object] = field(default_factory=dict)
+    discarded: list[Key] = field(default_factory=list)
+    erased_stores: list[Key] = field(default_factory=list)
+    size: int = 0  # the room in storage that was set aside for them
+    when_durable: list[Callable[[], object]] = field(default_factory=list)
+    when_written: list[Callable[[], object]] = field(default_factory=list)  # nothing of them is left to do
 
 
 class Journal:
-    """Only the last change to a record counts, and a record is encoded only when its batch is taken."""
+    """Only the last change to a record counts."""
 
-    def __init__(self, enabled: bool) -> None:
+    __slots__ = ("_changes", "_on_change", "enabled", "urgent")
+
+    def __init__(self, enabled: bool, on_change: Callable[[], object]) -> None:
         self.enabled = enabled
-        self.urgent = False  # whether output must wait for these changes
-        self._changes: dict[Key, object] = {}
+        self.urgent = False  # whether output must wait for the present changes
+        self._changes: Changes | None = None
+        self._on_change = on_change
 
     @property
-    def empty(self) -> bool:
-        return not self._changes
+    def changes(self) -> Changes:
+        if self._changes is None:
+            self._changes = Changes()
+            self._on_change()
+        return self._changes
 
     def put(self, key: Key, record: object, urgent: bool = True) -> None:
-        """`record` is data, a function that gives it, or a message, stored with its kind. None deletes.
+        """`record` is data or a message. It is encoded later, so it must not change. None deletes.
 
         A change that is not `urgent` is one whose loss no client could notice.
         """
         if self.enabled:
-            self._changes[key] = record
+            self.changes.records[key] = record
             self.urgent |= urgent
 
-    def take(self) -> Batch:
-        changes, self._changes, self.urgent = self._changes, {}, False
-        pack = msgpack.Packer(default=to_fields).pack
-        batch: Batch = {}
-        previous = packed = None
-        for key, record in changes.items():
-            if record is not previous:  # all the ranks at a barrier keep one reply
-                previous, packed = record, None if record is None else pack(_plain(record))
-            batch[pack(key)] = packed
-        return batch
+    def discard(self, key: Key) -> None:
+        """Delete a record that does no harm if a crash leaves it behind. That needs no room."""
+        if self.enabled:
+            changes = self.changes
+            changes.records.pop(key, None)
+            changes.discarded.append(key)
 
+    def erase_store(self, path: Key) -> None:
+        """Void a store's keys and queue items at one stroke. Each must be discarded too."""
+        if self.enabled:
+            self.changes.erased_stores.append(path)
+            self.urgent = True
 
-def _plain(record: object) -> object:
-    if isinstance(record, Message):
-        return record.kind, record
-    return record() if callable(record) else record
+    def when_durable(self, action: Callable[[], object]) -> None:
+        if self.enabled:
+            self.changes.when_durable.append(action)
+        else:
+            action()
+
+    def when_written(self, action: Callable[[], object]) -> None:
+        if self.enabled:
+            self.changes.when_written.append(action)
+        else:
+            action()
+
+    def take(self) -> Changes:
+        changes, self._changes, self.urgent = self._changes or Changes(), None, False
+        return changes

@@ -1,5 +1,6 @@
 """The daemon's limits. Each field is a flag of the same name."""
 
+import math
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -22,16 +23,26 @@ class Limits:
     max_job_keys: int = _limit(1_000_000, "N", "one job's keys and queue items")
     max_job_pending: int = _limit(2**30, "BYTES", "one job's waiting requests and unacknowledged replies")
     max_job_backlog: int = _limit(2**29, "BYTES", "the changes that one job's watchers have yet to take")
+    max_job_reports: int = _limit(2**29, "BYTES", "one job's joins, reports and fault texts")
     max_job_clients: int = _limit(131_072, "N", "one job's clients, with those that may yet come back")
     max_jobs: int = _limit(100_000, "N", "jobs at one time")
     max_connections: int = _limit(65_536, "N", "connections at one time")
     max_buffered: int = _limit(2**30, "BYTES", "half-received requests and unsent replies, in all")
+    max_memory: int = _limit(2**60, "BYTES", "what all jobs and connections hold")
     handshake_timeout: float = _limit(10.0, "SECONDS", "from connecting to the end of the handshake")
-    idle_job_timeout: float = _limit(86_400.0, "SECONDS", "how long a job is kept with no client connected")
+    idle_job_timeout: float = _limit(math.inf, "SECONDS", "how long a job's keys are kept with no client")
 
     @property
     def max_frame(self) -> int:
         return self.max_value + FRAME_OVERHEAD
+
+    @property
+    def memory_of_buffers(self) -> int:
+        return min(self.max_buffered, max(self.max_memory // 4, 2 * self.max_frame))
+
+    @property
+    def memory_of_jobs(self) -> int:
+        return self.max_memory - min(self.memory_of_buffers, self.max_memory // 4)
 
     def exceeded(self, name: str, what: str) -> str:
         """The words for a refusal, naming the flag that raises the limit."""

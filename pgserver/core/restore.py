@@ -12,12 +12,17 @@ key                                  record
 ("item", store, queue, serial)       ticket, value
 ("change", store, serial)            key, value or None, live
 ("watch", store, session, watch)     prefix, since, taken, serials of the keys present at its start
+("taken", store, session, watch)     since, taken: how far it has got since that record
 
 A store is (job,) or (job, group, generation, name). Waits are not stored: clients send them again.
+Format 1 lacks the last kind and those of `records.py`, and has the serials as a list, not as bytes.
 """
 
+import itertools
+import struct
+from array import array
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import msgpack
@@ -30,6 +35,7 @@ from pgserver.core.group import Group
 from pgserver.core.job import Ending
 from pgserver.core.journal import FORMAT
 from pgserver.core.member import Member
+from pgserver.core.records import Slice
 from pgserver.core.refusal import Refusal
 from pgserver.core.session import Session
 from pgserver.core.store import Store
@@ -42,21 +48,30 @@ class Unreadable(Exception):
     """The records are damaged, or of a newer format."""
 
 
-def restore(daemon: Daemon, records: Mapping[bytes, bytes]) -> None:
+def restore(daemon: Daemon, stored: Mapping[bytes, bytes]) -> None:
     """Fill a new core. Every client in the records gets its whole liveness to come back."""
-    if not records:
+    if not stored:
         return
     try:
-        tables: defaultdict[str, Table] = defaultdict(dict)
-        for packed_key, record in records.items():
-            key = msgpack.unpackb(packed_key, use_list=False)
-            tables[key[0]][key[1:]] = msgpack.unpackb(record)
-        if (found := tables["daemon"][()][0]) > FORMAT:
+        if (found := msgpack.unpackb(stored[msgpack.packb(["daemon"])])[0]) > FORMAT:
             raise Unreadable(
                 f"it has format {found}, and this pgserver reads up to {FORMAT}: upgrade pgserver"
             )
-        _Restorer(daemon, tables).run()
-    except (LookupError, ValueError, TypeError, ProtocolError, Refusal, msgpack.UnpackException) as error:
+        records, repairs = daemon.writer.layout.read(stored)
+        tables: defaultdict[str, Table] = defaultdict(dict)
+        for packed_key in list(records):
+            key = msgpack.unpackb(packed_key, use_list=False)
+            tables[key[0]][key[1:]] = msgpack.unpackb(records.pop(packed_key))
+        _Restorer(daemon, tables).run(repairs)
+    except (
+        LookupError,
+        ValueError,
+        TypeError,
+        struct.error,
+        ProtocolError,
+        Refusal,
+        msgpack.UnpackException,
+    ) as error:
         raise Unreadable(f"it is damaged: its records do not fit together ({type(error).__name__})") from None
 
 
@@ -65,18 +80,20 @@ class _Restorer:
         self._daemon = daemon
         self._roster = daemon.roster
         self._tables = tables
+        self._strays: list[bytes] = []
 
-    def run(self) -> None:
-        journal = self._daemon.journal
-        journal.enabled = False  # what is read need not be written
+    def run(self, repairs: Iterable[Slice]) -> None:
+        self._daemon.agendas.record_changes(False)  # what is read need not be written
         self._jobs()
         self._sessions()
         self._groups()
         self._stores()
         self._watches()
-        journal.enabled = True
+        self._daemon.agendas.record_changes(True)
         _, instance, run = self._tables["daemon"][()]
-        self._daemon.begin_run(instance, run + 1)
+        self._daemon.begin_run(
+            instance, run + 1, itertools.chain(repairs, self._daemon.writer.layout.delete(self._strays))
+        )
         for session in self._roster.sessions.values():
             self._roster.check_lease(session)
         for job in list(self._roster.jobs.values()):
@@ -88,38 +105,44 @@ class _Restorer:
     def _jobs(self) -> None:
         for (name,), (idle_since, endings) in self._tables["job"].items():
             job = self._roster.job(name)
-            job.endings.extend(from_fields(Ending, ending) for ending in endings)
-            self._roster.expire(job, self._daemon.clock.now if idle_since is None else idle_since)
+            for ending in endings:
+                job.add_ending(from_fields(Ending, ending))
+            idle_since = self._daemon.clock.now if idle_since is None else idle_since
+            self._roster.expire(job, idle_since, self._daemon.limits.idle_job_timeout)
 
     def _sessions(self) -> None:
         for (session_id,), (job, liveness, lapsed) in self._tables["session"].items():
             session = self._roster.add_session(session_id, job, liveness)
             session.lapsed, session.restored = lapsed, True
         for (session_id, request_id), (kind, fields) in self._tables["reply"].items():
-            self._roster.sessions[session_id].keep_reply(request_id, from_fields(m.KINDS[kind], fields))
+            if session_id in self._roster.sessions:
+                self._roster.sessions[session_id].keep_reply(request_id, from_fields(m.KINDS[kind], fields))
+            else:  # a crash came between the end of its session and its own
+                self._strays.append(msgpack.packb(("reply", session_id, request_id)))
 
     def _groups(self) -> None:
         for (job_name, name), (number, size, commits, started, ending) in self._tables["group"].items():
             job = self._roster.jobs[job_name]
-            group = job.groups[name] = Group(self._daemon.clock, job, name, number)
+            group = job.groups[name] = Group(job.agenda, job, name, number)
             members, gone = [], {}
             for rank in range(size):
                 session_id, join, reason, fate = self._tables["seat"][job_name, name, rank]
                 session = self._roster.sessions[session_id] if reason is None else self._nobody(job_name)
                 members.append(_member(session, join, rank, fate))
+                members[-1].hold()
                 if reason is None:
-                    job.members[session] = group, members[-1]
+                    job.add_member(group, members[-1])
                 else:
                     gone[rank] = reason
             group.resume(members, gone, commits, started, ending and from_fields(m.Ended, ending))
         for (session_id,), (join, rank, fate) in self._tables["fate"].items():
             session = self._roster.sessions[session_id]
             job, member = self._roster.jobs[session.job], _member(session, join, rank, fate)
-            job.members[session] = Group(self._daemon.clock, job, member.join.name, 0), member
+            job.add_member(Group(job.agenda, job, member.join.name, 0), member)
 
     def _nobody(self, job: str) -> Session:
         daemon = self._daemon
-        return Session(b"", job, 0.0, daemon.jobs[job].quota, daemon.journal, daemon.outbox)
+        return Session(b"", job, 0.0, daemon.jobs[job].quota, daemon.jobs[job].agenda)
 
     def _store(self, path: tuple[Any, ...]) -> Store:
         job = self._roster.jobs[path[0]]
@@ -136,16 +159,18 @@ class _Restorer:
         for (path, serial), (key, value, live) in sorted(
             self._tables["change"].items(), key=lambda c: c[0][1]
         ):
-            logs[path][serial] = Logged(serial, m.Change(key, value), live)
+            logs[path][serial] = Logged(serial, key, value, live)
             self._store(path).watches.admit(logs[path][serial])
         for (path, session_id, watch), (prefix, since, taken, present) in self._tables["watch"].items():
+            present = array("q", present)
+            since, taken_by_now = self._tables["taken"].get((path, session_id, watch), (since, taken))
             later = [
-                logged
+                logged.serial
                 for logged in logs[path].values()
-                if logged.live and logged.serial > since and logged.change.key.startswith(prefix)
+                if logged.live and logged.serial > since and logged.key.startswith(prefix)
             ]
-            watcher = Watcher(self._roster.sessions[session_id], watch, prefix, since, taken)
-            self._store(path).watches.add(watcher, [logs[path][serial] for serial in present] + later)
+            watcher = Watcher(self._roster.sessions[session_id], watch, prefix, since, taken_by_now)
+            self._store(path).watches.add(watcher, [*present[taken_by_now - taken :], *later])
 
 
 def _member(session: Session, join: Any, rank: int | None, fate: Any) -> Member:

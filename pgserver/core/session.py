@@ -1,11 +1,10 @@
 """A client as the daemon knows it, across any number of connections."""
 
-from collections import deque
 from collections.abc import Callable
-from typing import Protocol
 
 from pgproto.messages import Item, Message, Refused
 from pgserver.core.access import Rights
+from pgserver.core.agenda import Agenda, Peer, Steps
 from pgserver.core.clock import Timer
 from pgserver.core.journal import Journal
 from pgserver.core.quota import Quota
@@ -14,20 +13,10 @@ REPLY_WEIGHT = 128  # roughly what the objects behind a kept reply and a waiting
 WAIT_WEIGHT = 1024
 
 
-class Peer(Protocol):
-    """A connection as the core knows it: something to address output to."""
-
-    def deliver(self, request_id: int, message: Message | None) -> None: ...
-
-
-Output = tuple[Peer, int, Message | None]
-"""Something for the server to do: send a message with an id, or close the connection if there is none."""
-
-
 class Session:
     __slots__ = (
         "_journal",
-        "_outbox",
+        "agenda",
         "connection",
         "heard",
         "id",
@@ -53,8 +42,7 @@ class Session:
         job: str,
         liveness: float,
         quota: Quota,
-        journal: Journal,
-        outbox: deque[Output],
+        agenda: Agenda,
     ) -> None:
         self.id = session_id
         self.job = job
@@ -70,8 +58,8 @@ class Session:
         self.lease: Timer | None = None
         self.replies: dict[int, Message] = {}
         self.waits: dict[int, Request] = {}
-        self._journal = journal
-        self._outbox = outbox
+        self.agenda = agenda
+        self._journal = agenda.journal
 
     @property
     def connected(self) -> bool:
@@ -79,20 +67,21 @@ class Session:
 
     def send(self, message: Message, request_id: int = 0) -> None:
         if self.connection is not None:
-            self._outbox.append((self.connection, request_id, message))
+            self.agenda.send(self.connection, request_id, message)
 
     def save(self) -> None:
         self._journal.put(("session", self.id), (self.job, self.liveness, self.lapsed))
 
-    def keep_reply(self, request_id: int, reply: Message) -> None:
+    def keep_reply(self, request_id: int, reply: Message, journal: Journal | None = None) -> None:
+        """It is stored with the change that it reports, which may be in another job's `journal`."""
         self.replies[request_id] = reply
         self.quota.pending += _weight(reply)
-        self._journal.put(("reply", self.id, request_id), reply)
+        (journal or self._journal).put(("reply", self.id, request_id), reply)
 
     def forget_reply(self, request_id: int) -> None:
         if (reply := self.replies.pop(request_id, None)) is not None:
             self.quota.pending -= _weight(reply)
-            self._journal.put(("reply", self.id, request_id), None, urgent=False)
+            self._journal.discard(("reply", self.id, request_id))
 
     def detach(self) -> None:
         """Forget the connection and its waits. A client that comes back sends those again."""
@@ -104,11 +93,10 @@ class Session:
             request.withdraw()
             del request.withdraw
 
-    def end(self) -> None:
-        if self.lease is not None:
-            self.lease.cancel()
+    def end(self) -> Steps[None]:
         for request_id in list(self.replies):
             self.forget_reply(request_id)
+            yield 1
         if not self.local:
             self._journal.put(("session", self.id), None)
 
@@ -116,7 +104,7 @@ class Session:
 class Request:
     """One request, from its arrival to its answer."""
 
-    __slots__ = ("answered", "id", "once", "session", "weight", "withdraw")
+    __slots__ = ("answered", "id", "once", "session", "size", "weight", "withdraw")
 
     withdraw: Callable[[], Callable[[], Message]]
 
@@ -124,6 +112,7 @@ class Request:
         self.session = session
         self.id = request_id
         self.once = once
+        self.size = size
         self.weight = WAIT_WEIGHT + size
         self.answered = False
 

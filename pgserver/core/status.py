@@ -15,7 +15,7 @@ from pgproto import messages as m
 from pgproto.text import parse_ranges, printable, ranges
 from pgserver.core import verdicts
 from pgserver.core.activity import Activity, Cohort, State
-from pgserver.core.clock import Clock
+from pgserver.core.clock import Timers
 from pgserver.core.group import Group
 from pgserver.core.job import Ending, Job
 from pgserver.core.member import Member, inquire
@@ -25,11 +25,13 @@ FRESH = 0.5  # a report this young is not asked for again
 MOST_ASKED = 256  # ranks, for one status
 RECENT_ENDINGS = 3  # for each job, when all jobs are shown
 MOST_STEPS = 32
-LONGEST_STACKS = 32 * 1024
 
 
 def collect(
-    clock: Clock, jobs: Callable[[], Iterable[Job]], query: m.Status, then: Callable[[dict[str, Any]], object]
+    clock: Timers,
+    jobs: Callable[[], Iterable[Job]],
+    query: m.Status,
+    then: Callable[[dict[str, Any]], object],
 ) -> None:
     """Give `then` the status of `jobs()`, once the ranks that matter most have said what they are doing."""
     detailed = query.job is not None
@@ -43,7 +45,7 @@ def collect(
     inquire(clock, filter(_is_reachable, asked), REPORT_TIMEOUT, reply, detailed and query.stacks)
 
 
-def explain(clock: Clock, group: Group, then: Callable[[str], object]) -> None:
+def explain(clock: Timers, group: Group, then: Callable[[str], object]) -> None:
     """Give `then` the group's verdict alone."""
 
     def reply(silent: list[Member]) -> None:
@@ -128,7 +130,7 @@ class _Survey:
             "fate": fate,
             "waiting": [_describe_step(step, step.age + since) for step in report.waiting[:MOST_STEPS]],
             "history": [_describe_step(step, step.age + since) for step in report.history[-MOST_STEPS:]],
-            "stacks": report.stacks[:LONGEST_STACKS] if has_stacks and report.stacks else None,
+            "stacks": report.stacks if has_stacks else None,
         }
 
 

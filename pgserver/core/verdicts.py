@@ -7,7 +7,7 @@ from pgproto.errors import Cause
 from pgproto.pulse import LONGEST_PERIOD
 from pgproto.schema import Ranks
 from pgproto.text import name_ranks, parse_ranges, printable, ranges
-from pgserver.core.member import Member
+from pgserver.core.member import Member, Outline
 
 Place = tuple[str, int | None]  # a lane and a sequence number in it
 SHOWN = 4  # ranks or cases spelled out in one message
@@ -42,12 +42,7 @@ def absent_from(members: Sequence[Member], step: m.Step) -> list[int]:
     needed = parse_ranges(step.ranks, len(members))
     if step.seq is None:
         return needed
-    return [rank for rank in needed if not _has_reached(members[rank].report, step.lane, step.seq)]
-
-
-def _has_reached(report: m.Report, lane: str, seq: int) -> bool:
-    steps = (*report.waiting, *report.history)
-    return any(step.lane == lane and step.seq is not None and step.seq >= seq for step in steps)
+    return [rank for rank in needed if members[rank].progress.get(step.lane, step.seq - 1) < step.seq]
 
 
 def whereabouts(members: Sequence[Member], ranks: Sequence[int], gone: Mapping[int, str]) -> str:
@@ -93,6 +88,7 @@ def mismatch(
     members: Sequence[Member], steps: Mapping[int, m.Step], ignore: Iterable[str] = ()
 ) -> m.Ended | None:
     """The disagreement among `steps`, by rank, if there is one."""
+    steps = {rank: step for rank, step in steps.items() if type(step) is not Outline}
     fields = dict.fromkeys(name for step in steps.values() for name in step.signature if name not in ignore)
     for field in fields:
         parties: dict[str, list[int]] = {}

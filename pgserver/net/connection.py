@@ -11,27 +11,19 @@ from pgproto.address import Address
 from pgproto.errors import ProtocolError
 from pgproto.framing import LARGE, PREAMBLE
 from pgserver.core.access import Access
+from pgserver.core.agenda import Agenda
 from pgserver.core.counters import Counters
+from pgserver.core.writer import Ticket
 from pgserver.net import tls
 from pgserver.net.connection_limits import ConnectionLimits
 from pgserver.net.conversation import Conversation
 from pgserver.net.peer_user import peer_user
+from pgserver.net.turns import TURN, Turns
 
 Accept = Callable[["Connection"], Conversation]
 
-TURN = 0.002  # how long one connection's requests may keep the others waiting
-MOST_QUEUED = 2**18  # with more than this unsent, its requests are not read
+MOST_QUEUED = 2**18  # with more than this unsent, its requests are not taken
 SLICE = 2**17  # of a large piece, handed to the transport at a time
-
-
-class Commits(Protocol):
-    """Says when output may leave: once `committed` has reached its ticket."""
-
-    committed: int
-
-    def ticket(self) -> int: ...
-
-    def hold(self, send: Callable[[], object]) -> None: ...
 
 
 class Host(Protocol):
@@ -40,12 +32,13 @@ class Host(Protocol):
     access: Access
     connections: ConnectionLimits
     counters: Counters
+    lobby: Agenda
     tls: ssl.SSLContext | None
-
-    @property
-    def committer(self) -> Commits | None: ...
+    turns: Turns
 
     def service_for(self, opening: bytes) -> Accept: ...
+
+    def ticket(self, agenda: Agenda) -> Ticket | None: ...
 
     def flush(self) -> None: ...
 
@@ -53,20 +46,26 @@ class Host(Protocol):
 class Connection(asyncio.Protocol):
     __slots__ = (
         "_accept",
+        "_answered",
         "_closing",
         "_congested",
         "_conversation",
         "_copied",
+        "_counters",
+        "_ended",
+        "_held",
         "_holding",
         "_host",
+        "_in_line",
         "_limits",
         "_offset",
         "_paused",
         "_queue",
         "_tls",
         "_transport",
-        "_turn_due",
         "_turn_ends",
+        "_turns",
+        "agenda",
         "moved",
         "queued",
         "surplus",
@@ -75,18 +74,22 @@ class Connection(asyncio.Protocol):
     _transport: asyncio.Transport
 
     def __init__(self, host: Host, accept: Accept | None) -> None:
+        self.agenda = host.lobby  # whose turns and commits it waits for: its job's, once that is known
         self.surplus = False  # over the limit on connections: let in only to be told so
         self.moved = 0  # bytes, in both directions
+        self.queued = 0  # bytes, held or not
         self._host = host
-        self._limits = host.connections
+        self._limits, self._turns, self._counters = host.connections, host.turns, host.counters
         self._accept = accept
         self._conversation: Conversation | None = None
         self._tls: tls.Tls | None = None
-        self._queue: deque[tuple[int, bytes]] = deque()  # (ticket, piece)
-        self.queued = 0
+        self._held: deque[tuple[Ticket | None, tuple[bytes, ...]]] = deque()  # until their commits
+        self._queue: deque[bytes] = deque()  # until the transport takes more
         self._copied = 0  # of the queued bytes, those in pieces that are not large
         self._offset = 0  # into the first piece
-        self._congested = self._paused = self._closing = self._holding = self._turn_due = False
+        self._congested = self._paused = self._closing = self._holding = self._in_line = False
+        self._answered = False  # whether anything that was held has left
+        self._ended = False  # whether the client has sent all that it will
         self._turn_ends = 0.0
 
     @property
@@ -106,71 +109,66 @@ class Connection(asyncio.Protocol):
         """Whether it uses TLS."""
         return self._tls is not None
 
-    @property
     def busy(self) -> bool:
-        """Take no more requests for now: the client is not reading, has had its turn, or is being closed."""
-        return self._closing or self._congested or self.queued > MOST_QUEUED or monotonic() > self._turn_ends
+        """Take no more requests for now: the client is not reading, its job must wait, or it is closing."""
+        if self._closing or self._congested or self.queued > MOST_QUEUED:
+            return True
+        if self.agenda in self._turns.lines or self.agenda.tasks or monotonic() > self._turn_ends:
+            self._wait_for_turn()
+            return True
+        return False
 
     def write(self, *pieces: bytes, durable: bool = True) -> None:
-        """Send, in order, once all state until now is committed. Large pieces are not copied.
+        """Send, in order, once all the job's state until now is committed. Large pieces are not copied.
 
-        Bytes that reveal no state need not wait: `durable=False`.
+        Bytes that reveal no state need not wait, and may overtake all but the first answer: `durable=False`.
         """
         if self._closing:
             return
-        committer = self._host.committer
-        ticket = committer.ticket() if committer is not None and durable else 0
-        held = committer is not None and ticket > committer.committed
+        ticket = self._host.ticket(self.agenda) if durable and self.agenda.journal.enabled else None
+        if ticket is not None or (self._held and (durable or not self._answered)):
+            self._held.append((ticket, pieces))
+            if ticket is not None:
+                ticket.waiting[self._wait_for_turn] = None
+        else:
+            self._answered |= durable
+            if len(pieces) == 1 and len(pieces[0]) < LARGE and not (self._queue or self._congested):
+                return self._emit(pieces[0])
+            self._queue += pieces
         for piece in pieces:
-            if not (held or self._queue or self._congested or len(piece) >= LARGE):
-                self._emit(piece)
-                continue
-            self._queue.append((ticket, piece))
             self.queued += len(piece)
             if len(piece) >= LARGE:
                 self._limits.pin(piece)
             else:
                 self._copied += len(piece)
         if self._queue:
-            self.send()
+            self._send(until=0.0)
+        self._account()
 
     def established(self) -> None:
         """The handshake is over, so its deadline no longer holds."""
         if not (self.surplus or self._closing):
             self._limits.clear_deadline(self)
 
+    def note_delay(self, seconds: float) -> None:
+        """It has had bytes in its buffers for that long. If the daemon is the cause, the client is told."""
+        if (self._in_line or self._held) and self._conversation is not None:
+            self._conversation.delayed(seconds)
+
+    def drop(self, error: ProtocolError) -> None:
+        self._limits.note_drop(self, "protocol", str(error))
+        self.close()
+
     def close(self) -> None:
         """Send what is queued and hang up. A client that does not read is cut off in the end."""
         if not self._closing:
             self._limits.set_deadline(self)
         self._closing = True
-        self.send()
+        self._send(until=0.0)
 
     def abort(self) -> None:
         self._forget_all()
         self._transport.abort()
-
-    def send(self) -> None:
-        """Hand the transport what is committed, for as long as it takes more."""
-        committer, queue = self._host.committer, self._queue
-        while queue and not self._congested:
-            ticket, piece = queue[0]
-            if committer is not None and ticket > committer.committed:
-                committer.hold(self.send)
-                break
-            part = piece[self._offset : self._offset + SLICE]
-            self._offset += SLICE
-            self.queued -= len(part)
-            if self._offset >= len(piece):
-                self._drop_first()
-            self._emit(part)
-        if self._closing and not queue and not self._transport.is_closing():
-            if self._tls is not None:
-                self._transport.write(self._tls.farewell())
-            self._transport.close()
-        elif self._paused:
-            self._ask_for_turn()
-        self._account()
 
     # As the transport's protocol
 
@@ -180,11 +178,12 @@ class Connection(asyncio.Protocol):
 
     def data_received(self, data: bytes) -> None:
         self.moved += len(data)
-        self._host.counters.bytes_received += len(data)
-        self._take_turn(data)
+        self._counters.bytes_received += len(data)
+        self._serve(data, monotonic())
 
     def eof_received(self) -> bool:
-        self.close()
+        self._ended = True
+        self._wait_for_turn()
         return True
 
     def pause_writing(self) -> None:
@@ -192,7 +191,7 @@ class Connection(asyncio.Protocol):
 
     def resume_writing(self) -> None:
         self._congested = False
-        asyncio.get_running_loop().call_soon(self.send)
+        self._wait_for_turn()
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._forget_all()
@@ -201,30 +200,45 @@ class Connection(asyncio.Protocol):
             conversation.closed()
             self._host.flush()
 
-    def _take_turn(self, data: bytes) -> None:
-        if self._closing:
-            return
-        self._turn_ends = monotonic() + TURN
+    def _serve(self, data: bytes, started: float) -> None:
+        self._turn_ends = started + TURN
+        conversation = self._conversation
         try:
-            if self._conversation is None or self._tls is not None:
+            if (conversation is None or self._tls is not None) and not self._closing:
                 data = self._unwrap(data)
-            if self._conversation is not None:
-                self._conversation.received(data)
+                conversation = self._conversation
+            left_over = 0 if conversation is None or self._closing else conversation.received(data)
         except ProtocolError as error:
-            self._limits.note_drop(self, "protocol", str(error))
-            self.close()
-        self._host.flush()
-        if self._closing:
-            return
-        left_over = self._conversation is not None and self._conversation.buffered > 0
-        if not (left_over or self._paused or self._queue or self._congested or self._holding):
-            return
-        if self.busy != self._paused:
-            self._paused = not self._paused
-            self._transport.pause_reading() if self._paused else self._transport.resume_reading()
-        if self._paused and not self._congested and self.queued <= MOST_QUEUED:
-            self._ask_for_turn()
-        self._account()
+            left_over = 0
+            self._host.flush()
+            self.drop(error)
+        self._turns.charge(self.agenda, monotonic() - started)
+        if left_over or self._holding or self._paused:
+            pause = left_over >= LARGE and self.busy()
+            if pause != self._paused and not self._transport.is_closing():
+                self._paused = pause
+                self._transport.pause_reading() if pause else self._transport.resume_reading()
+            self._account()
+
+    def _wait_for_turn(self) -> None:
+        if not self._in_line:
+            self._in_line = True
+            self._turns.wait(self.agenda, self._take_turn)
+
+    def _take_turn(self) -> None:
+        self._in_line, started = False, monotonic()
+        try:
+            held = self._held
+            while held and (held[0][0] is None or held[0][0].passed):
+                self._queue += held.popleft()[1]
+                self._answered = True
+            self._send(until=started + TURN)
+            self._serve(b"", started)
+            if self._ended and not self._closing and not self.busy():
+                self.close()
+        except BaseException:
+            self.abort()  # as the transport would, had it made the call
+            raise
 
     def _unwrap(self, data: bytes) -> bytes:
         """Take off TLS, and let the first byte inside pick the conversation."""
@@ -233,7 +247,7 @@ class Connection(asyncio.Protocol):
                 self._emit(PREAMBLE)  # not TLS, which the client can tell from a daemon that is going down
                 raise ProtocolError("it speaks TLS, and this daemon has no --tls-cert")
             self._tls = tls.Tls(self._host.tls)
-        if self._tls is not None:
+        if self._tls is not None and data:
             try:
                 data = self._tls.decrypt(data)
             finally:
@@ -242,28 +256,32 @@ class Connection(asyncio.Protocol):
             self._conversation = (self._accept or self._host.service_for(data))(self)
         return data
 
-    def _ask_for_turn(self) -> None:
-        if not self._turn_due:
-            self._turn_due = True
-            asyncio.get_running_loop().call_soon(self._next_turn)
-
-    def _next_turn(self) -> None:
-        self._turn_due = False
-        try:
-            self._take_turn(b"")
-        except BaseException:
-            self.abort()  # as the transport would, had it made the call
-            raise
+    def _send(self, until: float) -> None:
+        """Hand the transport a slice of the queue, and more while there is time and it takes them."""
+        queue, sent = self._queue, 0
+        while queue and not self._congested:
+            if sent >= SLICE and monotonic() > until:
+                return self._wait_for_turn()
+            part = queue[0][self._offset : self._offset + SLICE]
+            self._offset += SLICE
+            self.queued -= len(part)
+            sent += len(part) + 256  # a small piece takes its time too
+            if self._offset >= len(queue[0]):
+                self._offset = 0
+                self._let_go(queue.popleft())
+            self._emit(part)
+        if self._closing and not (queue or self._held or self._transport.is_closing()):
+            if self._tls is not None:
+                self._transport.write(self._tls.farewell())
+            self._transport.close()
 
     def _emit(self, data: bytes) -> None:
         if not self._transport.is_closing():
             self.moved += len(data)
-            self._host.counters.bytes_sent += len(data)
+            self._counters.bytes_sent += len(data)
             self._transport.write(data if self._tls is None else self._tls.encrypt(data))
 
-    def _drop_first(self) -> None:
-        _, piece = self._queue.popleft()
-        self._offset = 0
+    def _let_go(self, piece: bytes) -> None:
         if len(piece) >= LARGE:
             self._limits.unpin(piece)
         else:
@@ -271,11 +289,13 @@ class Connection(asyncio.Protocol):
 
     def _account(self) -> None:
         received = 0 if self._conversation is None else self._conversation.buffered
-        self._holding = bool(received or self._queue)
+        self._holding = bool(received or self._queue or self._held)
         self._limits.account(self, received + self._copied, self._holding)
 
     def _forget_all(self) -> None:
         self._closing = True
+        while self._held:
+            self._queue += self._held.pop()[1]
         while self._queue:
-            self._drop_first()
+            self._let_go(self._queue.pop())
         self._limits.remove(self)

@@ -30,6 +30,8 @@ class Limited(Protocol):
     @property
     def peer(self) -> str: ...
 
+    def note_delay(self, seconds: float) -> None: ...
+
     def abort(self) -> None: ...
 
 
@@ -48,6 +50,7 @@ class ConnectionLimits:
         self.capacity = max(1, min(limits.max_connections, descriptors - SPARE_DESCRIPTORS))
         self.buffered = 0
         self._limits = limits
+        self._most_buffered = limits.memory_of_buffers
         self._counters = counters
         self._all: dict[Limited, None] = {}
         self._surplus = 0
@@ -110,6 +113,11 @@ class ConnectionLimits:
                 connection, "handshake", f"it did not finish its handshake or close in {duration(timeout)}"
             )
 
+    def note_delays(self) -> None:
+        now = monotonic()
+        for connection, holding in list(self._holdings.items()):
+            connection.note_delay(now - holding.since)
+
     def _late(self, seconds: float) -> Limited | None:
         for connection, since in self._on_the_clock.items():
             return connection if monotonic() - since >= seconds else None
@@ -141,7 +149,7 @@ class ConnectionLimits:
             holding = self._holdings[connection] = Holding(monotonic(), connection.moved)
         self.buffered += size - holding.size
         holding.size = size
-        if self.buffered > self._limits.max_buffered:
+        if self.buffered > self._most_buffered:
             self._make_room()
 
     def _make_room(self) -> None:
@@ -153,10 +161,11 @@ class ConnectionLimits:
             pace = (LARGE + connection.moved - holding.moved_before) / max(now - holding.since, 1e-6)
             return holding.size + connection.queued < LARGE, pace
 
-        why = self._limits.exceeded("max_buffered", "it was the slowest when buffers ran out")
+        limit = "max_buffered" if self._most_buffered == self._limits.max_buffered else "max_memory"
+        why = self._limits.exceeded(limit, "it was the slowest when buffers ran out")
         for connection in sorted(self._holdings, key=worth):
             self._drop(connection, "memory", why)
-            if self.buffered <= 0.9 * self._limits.max_buffered:
+            if self.buffered <= 0.9 * self._most_buffered:
                 break
 
     # Cutting

@@ -9,11 +9,14 @@ class Conversation(ABC):
     __slots__ = ()
 
     @abstractmethod
-    def received(self, data: bytes) -> None:
-        """Act on whole requests until `connection.busy`. It is called again, with b"", once that passes.
+    def received(self, data: bytes) -> int:
+        """Act on whole requests until `connection.busy()`. It is called again, with b"", once that passes.
 
-        A ProtocolError is logged, and closes the connection.
+        Returns `buffered`. A ProtocolError is logged, and closes the connection.
         """
+
+    def delayed(self, seconds: float) -> None:  # noqa: B027
+        """The daemon has kept this client waiting for that long. Called again while that lasts."""
 
     @abstractmethod
     def closed(self) -> None:

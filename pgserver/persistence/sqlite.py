@@ -21,15 +21,20 @@ import msgpack
 
 from pgserver.core.journal import FORMAT, Batch
 from pgserver.errors import StartError
+from pgserver.persistence import sqlite_log
+from pgserver.persistence.reserve import Reserve
 from pgserver.persistence.storage import Storage, StorageFull
 
 APPLICATION_ID = int.from_bytes(b"PGCS")
+PAGE = 4096
 ROWS = 256  # in one statement. Each statement gives up the GIL, and has to wait to get it back
 FOLD_AT = 2**21  # bytes in `batches`
+MOST_UNFOLDED = 4096  # records. Each may change a page of its own
+SHORT_OF_ROOM = 2**28
 LOG_SIZE = 16 * 2**20  # what the write-ahead log is cut back to after a large batch
 
 _SCHEMA = f"""
-PRAGMA auto_vacuum = FULL;
+PRAGMA auto_vacuum = INCREMENTAL;
 BEGIN;
 PRAGMA application_id = {APPLICATION_ID};
 PRAGMA user_version = {FORMAT};
@@ -48,6 +53,9 @@ class SqliteStorage(Storage):
         self._new = False
         self._unfolded: Batch = {}
         self._unfolded_size = 0
+        self._logged = 0  # roughly the bytes in the write-ahead log
+        self._stamped = False  # whether that says which file it belongs to
+        self._reserve = Reserve(self._path.resolve().parent)
 
     def __str__(self) -> str:
         return f"the state file {self._path}"
@@ -86,6 +94,9 @@ class SqliteStorage(Storage):
         except sqlite3.Error as error:
             raise StorageFull(str(error)) from None
 
+    async def measure_room(self) -> None:
+        await asyncio.wrap_future(self._thread.submit(self._tidy))
+
     async def close(self) -> None:
         await asyncio.wrap_future(self._thread.submit(self._close))
         self._thread.shutdown()
@@ -103,7 +114,10 @@ class SqliteStorage(Storage):
     def _lock_and_read(self) -> dict[bytes, bytes]:
         if self._lock is None:
             self._take_lock()
-        return self._read("mode=ro")
+        records = self._read("mode=ro")
+        self.batch_size = min(FOLD_AT, self._reserve.size // 4)
+        self._measure()
+        return records
 
     def _read(self, how: str) -> dict[bytes, bytes]:
         # Read-only, so that not even a checkpoint touches a file that is then refused.
@@ -122,6 +136,12 @@ class SqliteStorage(Storage):
                 raise StartError(
                     f"cannot use {self}: it has format {version}, and this pgserver reads up to {FORMAT}: "
                     "upgrade pgserver"
+                )
+            if not sqlite_log.belongs(reader, self._path):
+                log = f"{self._path.resolve()}-wal"
+                raise StartError(
+                    f"cannot use {self}: {log} was written for another copy of it. "
+                    "If you have put a backup in its place, delete that log"
                 )
             if (finding := reader.execute("PRAGMA integrity_check(1)").fetchone()[0]) != "ok":
                 raise sqlite3.DatabaseError(" ".join(finding.split()))
@@ -147,36 +167,124 @@ class SqliteStorage(Storage):
                 writer.executescript("PRAGMA journal_mode = MEMORY;" + _SCHEMA)
                 self._new = False
             writer.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL")
-            writer.executescript(f"PRAGMA journal_size_limit = {LOG_SIZE}")
+            writer.executescript(f"PRAGMA journal_size_limit = {LOG_SIZE}; PRAGMA wal_autocheckpoint = 0")
+            # Or a deletion would write as much as it frees, which takes long and needs room.
+            writer.executescript("PRAGMA secure_delete = FAST")
         except sqlite3.Error:
             writer.close()
             raise
         return writer
 
     def _write(self, batch: Mapping[bytes, bytes | None]) -> None:
-        writer = self._writer = self._writer or self._connect()
+        if not batch:
+            return
         size = sum(map(len, batch)) + sum(map(len, filter(None, batch.values())))
-        if self._unfolded_size + size < FOLD_AT:
+        if (
+            self._unfolded_size + size >= self.batch_size
+            or len(self._unfolded) + len(batch) > MOST_UNFOLDED
+            or (self.room < SHORT_OF_ROOM and None in batch.values())  # only folding frees what is deleted
+        ):
+            self._fold(batch)
+        else:
             packed = msgpack.packb(batch)
-            writer.execute("INSERT INTO batches VALUES (NULL, ?, ?)", (_checksum(b"", packed), packed))
+            row = _checksum(b"", packed), packed
+            self._transact(lambda writer: writer.execute("INSERT INTO batches VALUES (NULL, ?, ?)", row))
             self._unfolded.update(batch)
             self._unfolded_size += len(packed)
-        else:
-            self._fold(writer, {**self._unfolded, **batch})
-            self._unfolded, self._unfolded_size = {}, 0
+            self._logged += len(packed) + 2 * PAGE
+            self.room = max(0, self.room - len(packed))
+        if self._logged >= self.batch_size:
+            self._move_log()
 
-    @staticmethod
-    def _fold(writer: sqlite3.Connection, changes: Batch) -> None:
+    def _fold(self, batch: Mapping[bytes, bytes | None]) -> None:
+        changes = {**self._unfolded, **batch}
         puts = [(key, _checksum(key, value), value) for key, value in changes.items() if value is not None]
         deletes = [(key,) for key, value in changes.items() if value is None]
-        with writer:  # commits, or rolls back
-            writer.execute("BEGIN")
+
+        def fold(writer: sqlite3.Connection) -> None:
             writer.execute("DELETE FROM batches")
             _for_rows(writer, "DELETE FROM records WHERE key IN ({})", "?", deletes)
             _for_rows(writer, "REPLACE INTO records VALUES {}", "(?, ?, ?)", puts)
 
-    def _close(self) -> None:
+        self._transact(fold, several=True)
+        self._unfolded, self._unfolded_size = {}, 0
+        self._logged += self.batch_size
+
+    def _tidy(self) -> None:
+        """Give the disk some of the free pages back, and see what room there is."""
         if self._writer is not None:
+            with contextlib.suppress(sqlite3.Error):  # the next commit says what is wrong
+                if None in self._unfolded.values():
+                    self._fold({})
+                if self._free_bytes() > self.batch_size:
+                    self._shrink(self._writer, self.batch_size)
+        self._move_log() if self._logged >= self.batch_size else self._measure()
+
+    def _shrink(self, writer: sqlite3.Connection, size: int) -> None:
+        self._transact(lambda _: None)  # the stamp comes first, and a script cannot be part of a transaction
+        writer.executescript(f"PRAGMA incremental_vacuum({size // PAGE})")
+        self._logged += size
+
+    def _transact(self, change: Callable[[sqlite3.Connection], object], several: bool = False) -> None:
+        def attempt() -> None:
+            writer = self._writer or self._begin_writing()
+            with writer:  # commits, or rolls back
+                if several or not self._stamped:
+                    writer.execute("BEGIN")
+                if not self._stamped:
+                    sqlite_log.stamp(writer, FORMAT)
+                change(writer)
+            self._stamped = True
+
+        self._with_reserve(attempt)
+
+    def _with_reserve(self, write: Callable[[], None]) -> None:
+        try:
+            write()
+        except sqlite3.OperationalError:
+            if not self._reserve.release():
+                raise
+            self.room = 0
+            write()
+
+    def _move_log(self) -> None:
+        with contextlib.suppress(sqlite3.Error):  # it is durable in the log
+            self._with_reserve(self._checkpoint)
+        self._measure()
+
+    def _measure(self) -> None:
+        with contextlib.suppress(sqlite3.Error):
+            self.room = max(0, self._reserve.room() + self._free_bytes())
+
+    def _free_bytes(self) -> int:
+        return PAGE * int(self._writer.execute("PRAGMA freelist_count").fetchone()[0]) if self._writer else 0
+
+    def _begin_writing(self) -> sqlite3.Connection:
+        """The file gets a stamp of this run, so that a copy from before is told from it."""
+        writer = self._writer = self._connect()
+        self._stamped = True  # a log that a crash left goes on until it can be moved
+        self._checkpoint()
+        if not self._stamped:
+            with writer:
+                writer.execute("BEGIN")
+                sqlite_log.stamp(writer, FORMAT)
+                writer.execute("PRAGMA auto_vacuum = INCREMENTAL")  # format 1 had FULL
+            self._stamped = True
+            self._checkpoint()
+        return writer
+
+    def _checkpoint(self) -> None:
+        """Move the log into the file. While an export reads, that is done only in part."""
+        assert self._writer is not None
+        busy, frames, moved = self._writer.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchone()
+        if not busy and frames == moved:
+            self._logged, self._stamped = 0, False
+
+    def _close(self) -> None:
+        self._reserve.release()
+        if self._writer is not None:
+            with contextlib.suppress(sqlite3.Error):
+                self._shrink(self._writer, LOG_SIZE)
             self._writer.close()
         if self._lock is not None:
             os.close(self._lock)

@@ -1,6 +1,7 @@
 """Where the daemon's records are kept: an opaque map from bytes to bytes, changed in atomic batches."""
 
 import argparse
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from typing import ClassVar, Self
@@ -19,6 +20,12 @@ class Storage(ABC):
 
     shared: ClassVar[bool] = False
     """Whether daemons take turns at it, so that `open` may wait while this one stands by."""
+
+    batch_size = 2**19
+    """About the most bytes to commit at a time. Every job may have to wait for one such commit."""
+
+    room = math.inf
+    """The bytes that may be added. Clients' writes beyond that are refused, while deletions go on."""
 
     on_waiting: Callable[[str], None] = staticmethod(lambda why: None)
     """Set by the daemon. While `open` waits, it says here what clients are told."""
@@ -46,6 +53,9 @@ class Storage(ABC):
 
         An empty batch only confirms that this is still the writer. Raises StorageFull or Superseded.
         """
+
+    async def measure_room(self) -> None:  # noqa: B027
+        """Bring `room` up to date, as others may have changed it. Called about once a second."""
 
     @abstractmethod
     async def snapshot(self) -> Mapping[bytes, bytes]:

@@ -2,15 +2,20 @@
 
 from pgproto import messages as m
 from pgproto.errors import Code
-from pgproto.framing import LARGE, MAGIC, PREAMBLE, Decoder, Frame, encode, encode_in_pieces
+from pgproto.framing import LARGE, MAGIC, PREAMBLE, Decoder, Frame, encode, header, pack_in_pieces
 from pgproto.limits import MAX_HELLO
 from pgproto.shape import Bounds
 from pgserver.core.access import OWNER_ONLY
+from pgserver.core.agenda import Steps
 from pgserver.core.daemon import ALIVE
+from pgserver.core.limits import Limits
 from pgserver.net.connection import Connection
 from pgserver.net.conversation import Conversation
+from pgserver.protocols.local import Core
 from pgserver.protocols.service import Service
-from pgserver.server import Server
+
+_STILL_HERE = encode(0, m.Heartbeat())
+_WITH_VALUES = frozenset({m.Ok, m.Item, m.Changes})
 
 
 class NativeService(Service):
@@ -18,74 +23,122 @@ class NativeService(Service):
 
     def accept(self, connection: Connection) -> Conversation:
         connection.write(PREAMBLE, durable=False)
-        return NativeConversation(self.server, connection)
+        return NativeConversation(self.server, self.server.limits, connection, self._objection(connection))
+
+    def _objection(self, connection: Connection) -> m.Refused | None:
+        if self.server.tls is not None and not connection.secure:
+            return m.Refused(Code.AUTH.value, "it takes only TLS: write its address with pgcomms://")
+        if connection.from_stranger():
+            return m.Refused(Code.AUTH.value, OWNER_ONLY)
+        if connection.surplus:
+            return m.Refused(Code.LIMIT.value, self.server.connections.refusal())
+        return None
 
 
 class NativeConversation(Conversation):
-    __slots__ = ("_connection", "_decoder", "_greeted", "_server")
+    __slots__ = (
+        "_connection",
+        "_core",
+        "_decoder",
+        "_greeted",
+        "_hello",
+        "_objection",
+        "_reassured",
+        "_silence",
+    )
 
-    def __init__(self, server: Server, connection: Connection) -> None:
-        self._server = server
+    def __init__(
+        self, core: Core, limits: Limits, connection: Connection, objection: m.Refused | None
+    ) -> None:
+        """With an `objection`, that is the answer to its hello."""
+        self._core = core
         self._connection = connection
-        self._decoder = Decoder(MAX_HELLO, Bounds(server.limits.max_nesting, server.limits.max_items))
+        self._objection = objection
+        self._decoder = Decoder(MAX_HELLO, Bounds(limits.max_nesting, limits.max_items))
+        self._hello: Frame | None = None  # while it waits for its job's turn
         self._greeted = False
+        self._silence = self._reassured = 0.0
 
     @property
     def buffered(self) -> int:
         return self._decoder.buffered
 
-    def received(self, data: bytes) -> None:
-        server, decoder, connection = self._server, self._decoder, self._connection
-        daemon, now = server.daemon, server.now()
+    def received(self, data: bytes) -> int:
+        core, decoder, connection = self._core, self._decoder, self._connection
+        daemon, now = core.daemon, core.now()
         decoder.feed(data)
-        while not connection.busy and (frame := decoder.next_frame()):
-            if self._greeted:
+        if not self._greeted:
+            self._greet(now)
+        while self._greeted and decoder.buffered and not connection.busy():
+            if frame := decoder.next_frame():
                 daemon.receive(self, frame, now)
-            else:
-                self._greet(frame, now)
-            if not decoder.buffered:
-                return
-            server.flush()  # so that `busy` knows of the replies
-        daemon.heard(self, now)
+                core.flush()  # so that `busy` knows of the replies
+            elif not decoder.working:
+                break
+        if decoder.buffered and data:
+            daemon.heard(self, now)
+        return decoder.buffered
+
+    def delayed(self, seconds: float) -> None:
+        """Its heartbeats may be among what is not being read, and neither side may take that for silence."""
+        now = self._core.now()
+        self._core.daemon.heard(self, now)
+        if self._greeted and min(seconds, now - self._reassured) > self._silence:
+            self._reassured = now
+            self._connection.write(_STILL_HERE, durable=False)
 
     def closed(self) -> None:
-        self._server.daemon.disconnected(self, self._server.now())
+        self._core.daemon.disconnected(self, self._core.now())
 
     def deliver(self, request_id: int, message: m.Message | None) -> None:
         if message is None:
             self._connection.close()
-        elif _has_large_value(message):
-            self._connection.write(*encode_in_pieces(request_id, message))
+        elif type(message) in _WITH_VALUES and _is_large(message):
+            self._connection.agenda.run(self._deliver_large(request_id, message))
         else:
-            self._connection.write(encode(request_id, message), durable=message is not ALIVE)
+            reveals_state = message is not ALIVE and type(message) is not m.Inquire
+            self._connection.write(encode(request_id, message), durable=reveals_state)
 
-    def _greet(self, frame: Frame, now: float) -> None:
-        server = self._server
-        if server.tls is not None and not self._connection.secure:
-            self._turn_away(frame, Code.AUTH, "it takes only TLS: write its address with pgcomms://")
-        elif self._connection.from_stranger():
-            self._turn_away(frame, Code.AUTH, OWNER_ONLY)
-        elif self._connection.surplus:
-            self._turn_away(frame, Code.LIMIT, server.connections.refusal())
-        else:
-            server.daemon.receive(self, frame, now)
-            if server.daemon.greeted(self):
-                self._greeted = True
-                self._decoder.max_frame = server.limits.max_frame
-                self._connection.established()
+    def _deliver_large(self, request_id: int, message: m.Message) -> Steps[None]:
+        pieces = []
+        for piece in pack_in_pieces((message.kind, request_id, message)):
+            pieces.append(piece)
+            yield 1 if len(piece) >= LARGE else len(piece) // 64
+        self._connection.write(header(sum(map(len, pieces))), *pieces)
 
-    def _turn_away(self, hello: Frame, code: Code, why: str) -> None:
-        self._server.counters.refusals[code.value] += 1
-        self._connection.write(encode(hello.id, m.Refused(code.value, why)), durable=False)
-        self._connection.close()
+    def _greet(self, now: float) -> None:
+        daemon, connection, decoder = self._core.daemon, self._connection, self._decoder
+        while self._hello is None:
+            if connection.busy():
+                return
+            self._hello = decoder.next_frame()
+            if self._hello is None and not decoder.working:
+                return
+        request_id, hello, _ = self._hello
+        if self._objection is not None:
+            daemon.counters.refusals[self._objection.code] += 1
+            connection.write(encode(request_id, self._objection), durable=False)
+            return connection.close()
+        if isinstance(hello, m.Hello):
+            connection.agenda = daemon.agendas.of(hello.job)
+            self._silence = min(hello.liveness / 6, 10.0)
+            if connection.busy():
+                return
+        frame, self._hello = self._hello, None
+        daemon.receive(self, frame, now)
+        if daemon.greeted(self):
+            self._greeted = True
+            decoder.max_frame = daemon.limits.max_frame
+            connection.established()
+        self._core.flush()
 
 
-def _has_large_value(message: m.Message) -> bool:
-    """Many clients may be sent one value at once, and must not get a copy each."""
+def _is_large(message: m.Message) -> bool:
+    """Such a reply is packed in steps, and many that carry one value must not get a copy each."""
     if type(message) is m.Changes:
         return any(len(change.value or b"") >= LARGE for change in message.changes)
     if (value := getattr(message, "value", None)) is None:
         return False
     if type(value) is list:
-        return any(type(each) is bytes and len(each) >= LARGE for each in value)
+        return len(value) > 1000 or sum(map(len, value)) >= LARGE
     return type(value) is bytes and len(value) >= LARGE

@@ -4,14 +4,16 @@ import dataclasses
 import itertools
 import struct
 import threading
-from typing import NamedTuple
+from collections.abc import Iterator
+from typing import NamedTuple, get_args
 
 import msgpack
 
 from pgproto.errors import ProtocolError
-from pgproto.messages import KINDS, Message, Unknown
+from pgproto.limits import FRAME_OVERHEAD
+from pgproto.messages import KINDS, Excess, Message, StoreRequest, Unknown
 from pgproto.schema import from_fields, to_fields
-from pgproto.shape import Bounds, excess
+from pgproto.shape import Bounds, excess, plainly_within
 
 MAGIC = b"\xc1PGC"
 OLDEST_VERSION = 1
@@ -20,6 +22,8 @@ NEWEST_VERSION = 1
 _PREAMBLE = struct.Struct(">4sHH")
 _LENGTH = struct.Struct(">I")
 _BIN32 = struct.Struct(">BI")
+_MAY_BE_LARGE = frozenset(request.kind for request in get_args(StoreRequest))
+_NOT_MSGPACK = (ValueError, TypeError, OverflowError, msgpack.UnpackException)
 
 PREAMBLE = _PREAMBLE.pack(MAGIC, OLDEST_VERSION, NEWEST_VERSION)
 NO_LIMIT = 2**32 - 1
@@ -47,73 +51,87 @@ def encode(request_id: int, message: Message) -> bytes:
     return _LENGTH.pack(len(body)) + body
 
 
-def encode_in_pieces(request_id: int, message: Message) -> list[bytes]:
-    """The bytes of `encode`, with each large value as a piece of its own: the very object, not a copy."""
-    pieces: list[bytes] = []
-    small = bytearray()
-    packer = msgpack.Packer()
+def pack_in_pieces(document: object) -> Iterator[bytes]:
+    """Its msgpack, bit by bit. Each large value is a piece of its own: the very object, not a copy."""
+    small, packer = bytearray(), msgpack.Packer()
 
-    def add(part: object) -> None:
+    def add(part: object) -> Iterator[bytes]:
         if isinstance(part, bytes) and len(part) >= LARGE:
-            pieces.extend((bytes(small) + _BIN32.pack(0xC6, len(part)), part))
+            yield bytes(small) + _BIN32.pack(0xC6, len(part))
+            yield part
             small.clear()
         elif isinstance(part, list | tuple):
             small.extend(packer.pack_array_header(len(part)))
             for item in part:
-                add(item)
+                if type(item) is str or (type(item) is bytes and len(item) < LARGE):  # there may be very many
+                    small.extend(packer.pack(item))
+                else:
+                    yield from add(item)
+                if len(small) >= LARGE // 4:
+                    yield bytes(small)
+                    small.clear()
         elif dataclasses.is_dataclass(part):
             fields = to_fields(part)
             small.extend(packer.pack_map_header(len(fields)))
             for item in itertools.chain(*fields.items()):
-                add(item)
+                yield from add(item)
         else:
             small.extend(packer.pack(part))
 
-    add((message.kind, request_id, message))
-    pieces.append(bytes(small))
-    return [_LENGTH.pack(sum(map(len, pieces))), *pieces]
+    yield from add(document)
+    yield bytes(small)
+
+
+def header(length: int) -> bytes:
+    """What goes before the msgpack of a frame."""
+    return _LENGTH.pack(length)
 
 
 class Decoder:
-    """Reads the other side's preamble and then its frames, from bytes split anywhere."""
+    """Reads the other side's preamble and then its frames, from bytes split anywhere.
 
-    __slots__ = ("_bounds", "_buffer", "max_frame", "version")
+    With `bounds`, a frame that is beyond them comes as `Unknown`, and a large one takes several calls.
+    """
+
+    __slots__ = ("_bounds", "_buffer", "buffered", "max_frame", "version", "working")
 
     def __init__(self, max_frame: int, bounds: Bounds | None = None) -> None:
         self._bounds = bounds
         self.max_frame = max_frame
         self.version: int | None = None
+        self.buffered = 0
+        self.working: Iterator[Frame | None] | None = None  # set while a frame needs more calls, not bytes
         self._buffer = bytearray()
-
-    @property
-    def buffered(self) -> int:
-        return len(self._buffer)
 
     def feed(self, data: bytes) -> None:
         self._buffer += data
+        self.buffered += len(data)
 
     def next_frame(self) -> Frame | None:
-        """The next whole frame, or None if more bytes are needed. Raises ProtocolError."""
-        buffer = self._buffer
-        if (self.version is None and not self._read_preamble()) or len(buffer) < _LENGTH.size:
-            return None
-        (length,) = _LENGTH.unpack_from(buffer)
-        if length > self.max_frame:
-            raise ProtocolError(f"a frame of {length} bytes is over the limit of {self.max_frame}")
-        end = _LENGTH.size + length
-        if len(buffer) < end:
-            return None
-        body: bytearray | memoryview
-        if length < LARGE:
-            body = buffer[_LENGTH.size : end]
-            del buffer[:end]
-        else:
-            body, self._buffer = memoryview(buffer)[_LENGTH.size : end], buffer[end:]
-        too_much = self._bounds and excess(body, self._bounds)
-        kind, request_id, fields = _unpack(body, too_much is not None)
-        if too_much or (known := KINDS.get(kind)) is None:
-            return Frame(request_id, Unknown(kind, too_much), length)
-        return Frame(request_id, from_fields(known, fields), length)
+        """The next whole frame, if there is one yet. Raises ProtocolError."""
+        if self.working is None:
+            buffer = self._buffer
+            if (self.version is None and not self._read_preamble()) or len(buffer) < _LENGTH.size:
+                return None
+            (length,) = _LENGTH.unpack_from(buffer)
+            if length > self.max_frame:
+                raise ProtocolError(f"a frame of {length} bytes is over the limit of {self.max_frame}")
+            end = _LENGTH.size + length
+            if len(buffer) < end:
+                return None
+            body: bytearray | memoryview
+            if length < LARGE:
+                body = buffer[_LENGTH.size : end]
+                del buffer[:end]
+            else:
+                body, self._buffer = memoryview(buffer)[_LENGTH.size : end], buffer[end:]
+            if self._bounds is None or plainly_within(body, self._bounds):
+                self.buffered -= end
+                return _frame(_unpack(body), length)
+            self.working = _read_in_steps(body, self._bounds)
+        if frame := next(self.working):
+            self.working, self.buffered = None, len(self._buffer)
+        return frame
 
     def _read_preamble(self) -> bool:
         start = bytes(self._buffer[: len(MAGIC)])
@@ -130,24 +148,50 @@ class Decoder:
             )
         self.version = version
         del self._buffer[: _PREAMBLE.size]
+        self.buffered -= _PREAMBLE.size
         return True
 
 
-def _unpack(body: bytearray | memoryview, head_only: bool) -> tuple[str, int, object]:
+def _read_in_steps(body: bytearray | memoryview, bounds: Bounds) -> Iterator[Frame | None]:
+    length = len(body)
+    if length > FRAME_OVERHEAD and _head(body)[0] not in _MAY_BE_LARGE:
+        too_much: Excess | None = "size"
+    else:
+        too_much = yield from excess(body, bounds)
+    if too_much:
+        kind, request_id = _head(body)
+        yield Frame(request_id, Unknown(kind, too_much), length)
+    parts = _unpack(body)
+    if length >= LARGE:
+        yield None
+    yield _frame(parts, length)
+
+
+def _unpack(body: bytearray | memoryview) -> object:
     try:
-        parts = _head(body) if head_only else msgpack.unpackb(body)
-    except (ValueError, TypeError, OverflowError, msgpack.UnpackException) as error:
+        return msgpack.unpackb(body)
+    except _NOT_MSGPACK as error:
         raise ProtocolError(f"a frame is not valid msgpack: {type(error).__name__}") from None
+
+
+def _frame(parts: object, length: int) -> Frame:
     if type(parts) is not list or len(parts) != 3:
         raise ProtocolError("a frame must be [kind, id, fields]")
     kind, request_id, fields = parts
     if type(kind) is not str or type(request_id) is not int or request_id < 0:
         raise ProtocolError("a frame's kind must be a string and its id an unsigned integer")
-    return kind, request_id, fields
+    known = KINDS.get(kind)
+    return Frame(request_id, Unknown(kind) if known is None else from_fields(known, fields), length)
 
 
-def _head(body: bytearray | memoryview) -> list[object] | None:
+def _head(body: bytearray | memoryview) -> tuple[str, int]:
     """The kind and the id, without reading the fields."""
     unpacker = msgpack.Unpacker(max_buffer_size=128)
     unpacker.feed(bytes(body[:128]))
-    return [unpacker.unpack(), unpacker.unpack(), None] if unpacker.read_array_header() == 3 else None
+    try:
+        match unpacker.read_array_header(), unpacker.unpack(), unpacker.unpack():
+            case 3, str(kind), int(request_id) if request_id >= 0:
+                return kind, int(request_id)
+    except _NOT_MSGPACK:
+        pass
+    raise ProtocolError("a frame must be [kind, id, fields]")

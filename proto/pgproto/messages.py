@@ -8,6 +8,8 @@ from pgproto.schema import NO_RANKS, Ranks
 
 KINDS: dict[str, type["Message"]] = {}
 
+Excess = Literal["nesting", "items", "size"]
+
 
 class Message:
     """A frame's body. Its kind on the wire is its class name in snake case."""
@@ -27,7 +29,7 @@ class Unknown:
     """A well-formed frame of a kind that this release does not have, or one that is too intricate to read."""
 
     kind: str
-    excess: Literal["nesting", "items"] | None = None
+    excess: Excess | None = None
 
 
 # Sessions

@@ -17,6 +17,8 @@ Reader = Callable[[Any], Any]
 Ranks = NewType("Ranks", str)  # a set of ranks, as `pgproto.text.ranges` writes it
 NO_RANKS = Ranks("")
 
+_PLAIN = frozenset({int, str, bytes, bool})
+
 
 def to_fields(record: Any) -> dict[str, Any]:
     """The map for one record. Fields at their default are left out."""
@@ -62,7 +64,7 @@ def _readers(kind: type) -> dict[str, Reader]:
     """A field of a plain type has that type in place of a reader, which saves a call."""
     hints = typing.get_type_hints(kind)
     types_ = {field.name: hints[field.name] for field in dataclasses.fields(kind)}
-    return {name: hint if hint in (int, str, bytes, bool) else _reader(hint) for name, hint in types_.items()}
+    return {name: hint if hint in _PLAIN else _reader(hint) for name, hint in types_.items()}
 
 
 def _reader(annotation: Any) -> Reader:
@@ -77,9 +79,13 @@ def _reader(annotation: Any) -> Reader:
         present = _reader(arguments[0])
         return lambda value: None if value is None else present(value)
     if origin is list:
+        if arguments[0] in _PLAIN:
+            return lambda value: _all_exactly(arguments[0], _exactly(list, value))
         item = _reader(arguments[0])
         return lambda value: [item(each) for each in _exactly(list, value)]
     if origin is dict:
+        if set(arguments) <= _PLAIN:
+            return functools.partial(_plain_map, *arguments)
         key, item = map(_reader, arguments)
         return lambda value: {key(name): item(each) for name, each in _exactly(dict, value).items()}
     if isinstance(annotation, type) and dataclasses.is_dataclass(annotation):
@@ -91,6 +97,18 @@ def _exactly(kind: type[T], value: Any) -> T:
     if type(value) is not kind:
         raise ProtocolError(f"expected {kind.__name__}, got {type(value).__name__}")
     return value
+
+
+def _all_exactly(kind: type, values: Any) -> Any:
+    for value in values:
+        if type(value) is not kind:
+            _exactly(kind, value)
+    return values
+
+
+def _plain_map(key: type, item: type, value: Any) -> Any:
+    _all_exactly(item, _exactly(dict, value).values())
+    return _all_exactly(key, value)
 
 
 def _read_seconds(value: Any) -> float:

@@ -1,11 +1,14 @@
 """Measures msgpack without building it. One byte can stand for a list that takes 64 in memory."""
 
-from typing import Literal, NamedTuple
+from collections.abc import Generator
+from typing import NamedTuple
 
 from pgproto.errors import ProtocolError
+from pgproto.messages import Excess
 
 _SMALL = 4096
-_CONTAINERS = bytes([*range(0x80, 0xA0), *range(0xDC, 0xE0)])
+_AT_ONCE = 4096  # items
+_OTHERS = bytes([*range(0x80), *range(0xA0, 0xDC), *range(0xE0, 0x100)])  # than those that begin a container
 
 # First byte -> the bytes after it that give a length, and those that follow whatever the length is.
 _SCALARS = {
@@ -24,13 +27,19 @@ class Bounds(NamedTuple):
     items: int
 
 
-def excess(body: bytearray | memoryview, bounds: Bounds) -> Literal["nesting", "items"] | None:
-    """The bound that `body` is over, if any. Raises ProtocolError if it is cut short."""
+def plainly_within(body: bytearray | memoryview, bounds: Bounds) -> bool:
+    """Whether it has too few bytes that could begin a container to need measuring."""
     size = len(body)
-    if size <= _SMALL and size <= bounds.items:
-        containers_at_most = size - len(bytes(body).translate(None, _CONTAINERS))
-        if containers_at_most <= bounds.nesting:
-            return None
+    return (
+        size <= _SMALL
+        and size <= bounds.items
+        and len(bytes(body).translate(None, _OTHERS)) <= bounds.nesting
+    )
+
+
+def excess(body: bytearray | memoryview, bounds: Bounds) -> Generator[None, None, Excess | None]:
+    """Returns the bound that `body` is over, if any. Raises ProtocolError if it is cut short."""
+    size, until_pause = len(body), _AT_ONCE
     position, items, left = 0, 1, 1
     outer: list[int] = []  # the items left in each enclosing container
     while left or outer:
@@ -39,6 +48,9 @@ def excess(body: bytearray | memoryview, bounds: Bounds) -> Literal["nesting", "
             continue
         if position >= size:
             raise ProtocolError("a frame is not valid msgpack: it is cut short")
+        if not (until_pause := until_pause - 1):
+            until_pause = _AT_ONCE
+            yield
         first = body[position]
         position += 1
         left -= 1

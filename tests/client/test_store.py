@@ -173,3 +173,26 @@ async def test_a_cancelled_arrival_is_not_sent_again_after_a_reconnect(daemon, s
             await cancelling.peek("in order, so all that was resent has arrived")
             await store.peek("and any release too")
             assert waiting.cancel()
+
+
+async def test_watches_that_are_closed_at_once_leave_nothing_at_the_daemon(job):
+    with Daemon("--max-waiters", "2") as daemon:
+        async with pgcomm.connect(daemon.url, job=job, timeout=30) as store:
+            await store.set("p", b"v")
+            for _ in range(200):
+                await store.watch("p").aclose()
+                store.watch("p")  # dropped
+            first, second = store.watch("p"), store.watch("p")
+            assert await anext(first) == await anext(second) == ("p", b"v")
+
+
+async def test_a_watch_that_is_closed_as_its_reader_starts_to_wait_just_ends(store):
+    for turns in range(200):
+        changes = store.watch("none/")
+        if turns % 2:
+            await store.peek("so that the watch is open")
+        reader = asyncio.ensure_future(anext(changes, "ended"))
+        for _ in range(turns // 2 % 4):
+            await asyncio.sleep(0)
+        await changes.aclose()
+        assert await reader == "ended"

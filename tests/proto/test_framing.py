@@ -9,19 +9,20 @@ from hypothesis import strategies as st
 
 from pgproto import messages as m
 from pgproto.errors import Cause, Code, ProtocolError
-from pgproto.framing import LARGE, NO_LIMIT, PREAMBLE, Decoder, encode, encode_in_pieces
-from pgproto.shape import Bounds, excess
+from pgproto.framing import LARGE, NO_LIMIT, PREAMBLE, Decoder, encode, header, pack_in_pieces
+from pgproto.shape import Bounds
 from tests.proto.examples import EXAMPLES
 
 _lines = Path(__file__).with_name("golden-frames.txt").read_text().splitlines()[1:]
 GOLDEN = {kind: bytes.fromhex(frame) for kind, frame in map(str.split, _lines)}
 
 
-def decode(*pieces, max_frame=NO_LIMIT):
-    decoder, messages = Decoder(max_frame, Bounds(32, 1000)), []
+def decode(*pieces, max_frame=NO_LIMIT, bounds=None):
+    decoder, messages = Decoder(max_frame, bounds or Bounds(32, 1000)), []
     for piece in pieces:
         decoder.feed(piece)
-        messages += [frame.message for frame in iter(decoder.next_frame, None)]
+        while (frame := decoder.next_frame()) or decoder.working:
+            messages += [frame.message] if frame else []
     return messages
 
 
@@ -62,7 +63,8 @@ def test_a_stream_may_be_split_at_any_byte():
 def test_large_values_are_sent_as_they_are_and_read_back_among_other_frames():
     value = bytes(range(256)) * (LARGE // 256)
     for message in (m.Ok([b"small", value, value]), m.Item(value, 1), m.Changes([m.Change("k", value)])):
-        pieces = encode_in_pieces(2, message)
+        pieces = list(pack_in_pieces((message.kind, 2, message)))
+        pieces.insert(0, header(sum(map(len, pieces))))
         assert any(piece is value for piece in pieces) and b"".join(pieces) == encode(2, message)
         assert decode(PREAMBLE + b"".join(pieces) + GOLDEN["heartbeat"]) == [message, m.Heartbeat()]
 
@@ -121,7 +123,16 @@ def measure(document):
 
 @given(documents)
 def test_the_shape_of_msgpack_is_measured_exactly(document):
-    body, (nesting, items) = bytearray(msgpack.packb([document, []])), measure([document, []])
-    assert excess(body, Bounds(nesting, items)) is None
-    assert excess(body, Bounds(nesting - 1, items)) == "nesting"
-    assert excess(body, Bounds(nesting, items - 1)) == "items"
+    stream, (nesting, items) = framed("later", 2, document), measure(["later", 2, document])
+    for bounds, over in [
+        ((nesting, items), None),
+        ((nesting - 1, items), "nesting"),
+        ((nesting, items - 1), "items"),
+    ]:
+        assert decode(stream, bounds=Bounds(*bounds)) == [m.Unknown("later", over)]
+
+
+def test_only_a_request_to_a_store_may_be_large():
+    large = "x" * 2**21
+    stream = PREAMBLE + encode(2, m.Fault(0, "peer", large)) + encode(3, m.Peek(large))
+    assert decode(stream) == [m.Unknown("fault", "size"), m.Peek(large)]

@@ -16,6 +16,7 @@ from pgproto import messages as m
 from pgproto.errors import ProtocolError
 from pgproto.framing import PREAMBLE, Decoder, encode
 from pgproto.shape import Bounds
+from pgserver.core.quota import JOB_WEIGHT
 from tests.proto.examples import EXAMPLES
 from tests.support.core import World
 
@@ -34,9 +35,10 @@ def check_stream(data):
     with contextlib.suppress(ProtocolError):
         for piece in (data[: len(data) // 2], data[len(data) // 2 :]):
             decoder.feed(piece)
-            for frame in iter(decoder.next_frame, None):
-                world.daemon.receive(peer, frame, world.now)
-                world.flush()
+            while (frame := decoder.next_frame()) or decoder.working:
+                if frame:
+                    world.daemon.receive(peer, frame, world.now)
+                    world.flush()
     world.wait(100)
     world.restart()
 
@@ -114,7 +116,7 @@ def check_session(data):
     world.client("").value(m.DeleteJob("job"))
     world.wait(30)
     world.commit()
-    assert all((quota.keys, quota.bytes, quota.pending, quota.backlog) == (0, 0, 0, 0) for quota in quotas)
+    assert all(quota.total == JOB_WEIGHT and not quota.reports for quota in quotas)
     assert len(world.records) == 3, "only the daemon, the admin's session and its reply may stay"
 
 

@@ -15,6 +15,7 @@ from pgserver.persistence.storage import Storage, StorageFull, Superseded
 from pgserver.protocols.native import NativeService
 from pgserver.server import Server
 from tests.support.core import World
+from tests.support.wire import Wire
 
 
 class Scripted(Storage):
@@ -56,7 +57,8 @@ async def served():
     NativeService(server, None)
     committing = asyncio.create_task(server.committer.run())
     await server.listen(listener)
-    yield storage, lambda **more: pgcomm.connect(str(server.address), job="job", **{"timeout": 60} | more)
+    storage.address = server.address
+    yield storage, lambda **more: pgcomm.connect(str(server.address), **{"job": "job", "timeout": 60} | more)
     server.close()
     committing.cancel()
     with contextlib.suppress(asyncio.CancelledError):
@@ -128,3 +130,40 @@ async def test_an_item_that_is_put_back_into_full_storage_is_there_when_that_is_
         storage.full = False
         await putting_back
         assert World(records=storage.records).client().ask(m.Pop("q")) == m.Item(b"item", 0)
+
+
+async def test_heartbeats_are_answered_and_deaths_noticed_while_storage_is_stuck(served):
+    storage, _ = served
+
+    def converse():
+        with Wire(storage.address, "job") as writer, Wire(storage.address, "job", liveness=0.3) as frozen:
+            loop.call_soon_threadsafe(storage.flowing.clear)
+            assert writer.ask(m.Heartbeat()) == m.Ok()
+            writer.send(m.Add("n", 1))
+            assert writer.ask(m.Heartbeat()) == m.Ok()  # it overtakes the sum
+            assert frozen.read() is None
+            loop.call_soon_threadsafe(storage.flowing.set)
+            assert writer.read() == m.Ok(1)
+
+    loop = asyncio.get_running_loop()
+    await asyncio.to_thread(converse)
+
+
+async def test_a_job_does_not_wait_for_the_large_write_of_another(served):
+    storage, connect = served
+    async with connect(job="greedy") as greedy, connect() as quiet:
+        commit = storage.commit
+
+        async def commit_slowly(batch):
+            await asyncio.sleep(0.02)
+            await commit(batch)
+
+        storage.commit, earlier = commit_slowly, len(storage.batches)
+        writing = greedy.set("large", bytes(60_000_000))
+        while len(storage.batches) < earlier + 3:
+            await quiet.add("n")
+        await quiet.barrier("b", 1)
+        assert not writing.done()
+        storage.commit = commit
+        await writing
+        assert max(sum(len(value or b"") for value in batch.values()) for batch in storage.batches) < 2**20

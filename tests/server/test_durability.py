@@ -21,6 +21,7 @@ from tests.support.core import World
 from tests.support.daemon import Daemon, Restartable, refusal_to_start
 from tests.support.history import Operation, first_impossible, kill_and_cut
 from tests.support.ranks import Process, hear, say
+from tests.support.wire import Wire
 
 FORMAT_1 = Path(__file__).with_name("state-format-1.db")
 
@@ -154,7 +155,7 @@ def edit(change):
         (edit(lambda content: content[: len(content) // 2]), "damaged"),
         (edit(lambda content: content.replace(b"a value", b"a valve")), "checksum"),
         (edit(lambda content: content[:8192] + bytes(len(content) - 8192)), "damaged"),
-        (run_sql("PRAGMA user_version = 2"), "format 2.*upgrade"),
+        (run_sql("PRAGMA user_version = 3"), "format 3.*upgrade"),
         (run_sql("PRAGMA application_id = 0"), "another program's"),
     ],
 )
@@ -241,20 +242,86 @@ async def until_it_is_taken(write):
             await asyncio.sleep(0.05)
 
 
-async def test_on_a_full_disk_writes_are_refused_and_reads_go_on_until_there_is_room(tmp_path, small_disk):
+async def until_it_is_refused(write):
+    async with asyncio.timeout(60):
+        with pytest.raises(pgcomm.LimitError, match="disk is full"):
+            while True:
+                await write()
+
+
+async def test_on_a_disk_that_others_fill_writes_are_refused_and_the_rest_goes_on(tmp_path, small_disk):
     with Daemon("--state", tmp_path / "state", prefix=small_disk) as daemon:
         filler = Path(f"/proc/{daemon.process.pid}/root{tmp_path}/filler")
         async with pgcomm.connect(daemon.url, job="job", timeout=60) as store:
-            assert await store.add("n") == 1
+            await store.multi_set({"kept": b"v", "large": bytes(2**19)})
             with pytest.raises(OSError, match="No space"):
                 filler.write_bytes(bytes(2**23))
-            for _ in range(2):
-                with pytest.raises(pgcomm.LimitError, match="disk is full"):
-                    await store.add("n")
+            await until_it_is_refused(lambda: store.add("n"))
+            count = int(await store.peek("n") or 0)
             async with pgcomm.connect(daemon.url, job="job", timeout=60) as newcomer:
-                assert await newcomer.get("n") == b"1"
+                assert await newcomer.get("kept") == b"v"
+                assert await newcomer.delete("large")
                 filler.unlink()
-                assert await until_it_is_taken(lambda: newcomer.add("n")) == 2
+                assert await until_it_is_taken(lambda: newcomer.add("n")) == count + 1
+
+
+@pytest.mark.parametrize("size", [2000, 100_000])
+@pytest.mark.parametrize("remedy", ["keys", "job"])
+async def test_when_the_state_fills_its_disk_other_jobs_commit_and_deleting_makes_room(
+    tmp_path, small_disk, size, remedy
+):
+    def write(store):
+        return store.multi_set({os.urandom(8).hex(): bytes(size) for _ in range(100_000 // size)})
+
+    with Daemon("--state", tmp_path / "state", prefix=small_disk) as daemon, Wire(daemon, "other") as other:
+        other.ask(m.Join("world", m.Endpoint("host", 1, b"", "", 1), 1, 1, 0))
+        async with pgcomm.connect(daemon.url, job="job", timeout=60) as store:
+            await until_it_is_refused(lambda: write(store))
+            assert len(keys := await store.keys()) * size > 2**19
+            for seq in range(50):  # on its first connection
+                assert other.ask(m.Arrive(0, "", seq, "0", commit=True)) == m.Committed(seq + 1, 0)
+            if remedy == "keys":
+                assert all(await asyncio.gather(*map(store.delete, keys)))
+        if remedy == "job":
+            assert other.ask(m.DeleteJob("job")) == m.Ok(True)
+        async with pgcomm.connect(daemon.url, job="job", timeout=60) as store:
+            for _ in range(5):
+                await until_it_is_taken(lambda: write(store))
+
+
+@pytest.mark.parametrize("kind", ["an export", "a copy from before this run", "a file of format 1"])
+@pytest.mark.parametrize("writes", [1, 20])
+async def test_the_log_of_a_crash_is_never_replayed_on_to_a_backup(tmp_path, kind, writes):
+    path, backup = tmp_path / "state", tmp_path / "backup"
+    async with opened(path) as (storage, _):
+        await storage.commit({b"k": b"old"})
+    if kind == "an export":
+        command = [sys.executable, "-m", "pgserver", "--state", path, "--export", backup]
+        subprocess.run(command, check=True, timeout=60)
+    else:
+        shutil.copy(FORMAT_1 if kind == "a file of format 1" else path, backup)
+    async with opened(backup) as (_, saved):
+        pass
+    crashed = tmp_path / "crashed"
+    for _ in range(2):  # the second run takes up the log of the first
+        async with opened(path) as (storage, _):
+            for _ in range(writes):
+                await storage.commit({b"k": os.urandom(FOLD_AT // 8)})
+            await storage.commit({b"k": b"new"})
+            subprocess.run(["cp", path, crashed], check=True)  # from outside, since closing drops locks
+            log = Path(f"{path}-wal").read_bytes()
+        shutil.copy(crashed, path)
+        Path(f"{path}-wal").write_bytes(log)
+    assert await SqliteStorage(path).snapshot() == {b"k": b"new"}
+
+    shutil.copy(backup, path)
+    with pytest.raises(StartError, match="state-wal was written for another copy.*delete that log"):
+        async with opened(path):
+            pass
+    assert path.read_bytes() == backup.read_bytes()
+    Path(f"{path}-wal").unlink()
+    async with opened(path) as (_, records):
+        assert records == saved
 
 
 async def test_what_was_refused_for_want_of_room_is_not_there_after_a_kill(tmp_path):

@@ -3,6 +3,7 @@
 import pytest
 
 from pgproto import messages as m
+from pgserver.core.verdicts import absent_from
 from tests.support.core import World
 
 
@@ -149,3 +150,85 @@ def test_groups_clients_and_jobs():
     for member in members:
         member.ask(m.Goodbye())
     assert refused_by("max-group-size", world.client("other").join(0, 3).reply)
+
+
+def report(steps):
+    history = [m.Step(f"lane {lane}", 7, {"operation": "barrier"}, "", 0.0) for lane in range(steps)]
+    return m.Report(0, history=history)
+
+
+def test_joins_count_for_as_long_as_a_generation_remembers_them():
+    world, settings = World(max_job_reports=250_000), {"setting": "x" * 100_000}
+    members = [world.client() for _ in range(3)]
+    joins = [member.join(rank, 2, settings=settings) for rank, member in enumerate(members[:2])]
+    assert all(isinstance(join.reply, m.Formed) for join in joins)
+    members[0].ask(m.Goodbye())
+    other_group = m.Join("other", members[2].endpoint, 1, 1, 0, settings=settings)
+    assert refused_by("max-job-reports", members[2].ask(other_group))
+    members[1].ask(m.Goodbye())
+    assert isinstance(members[2].ask(other_group), m.Formed)
+
+
+def test_a_report_without_room_is_cut_short_and_still_answers_and_blames_nobody():
+    world = World(max_job_reports=200_000)
+    first, second = world.group(2)
+    quota = world.daemon.jobs["job"].quota
+    steps = [m.Step("", 3, {"operation": "all_reduce", "shape": "(2,)"}, "x" * 120_000, 0.0, "0-1")]
+    for member in (first, second):
+        member.notify(m.Report(0, waiting=steps))
+        assert 120_000 < quota.reports <= 200_000
+    kept = [member.report.waiting[0] for member in world.daemon.jobs["job"].groups["world"].seated]
+    assert [len(step.site) for step in kept] == [120_000, 200]
+    world.wait(2)
+    assert not first.last(m.Ended)
+
+
+def test_a_long_report_is_kept_in_part_and_still_shows_how_far_its_rank_has_got():
+    world = World()
+    members = world.group(100)
+    members[0].notify(report(3000))
+    seated = world.daemon.jobs["job"].groups["world"].generation.members
+    assert len(seated[0].report.history) == 500
+    assert absent_from(seated, m.Step("lane 0", 7, {}, "", 0.0, "0-1")) == [1]
+
+
+def test_fault_texts_count_and_the_oldest_make_way():
+    world = World(max_job_reports=100_000)
+    (member,) = world.group(1)
+    for generation in range(10):
+        member.ask(m.Fault(generation, "peer", "x" * 30_000))
+        member.ask(m.Regroup(generation))
+    job = world.daemon.jobs["job"]
+    assert [ending.reason.generation for ending in job.endings] == [8, 9] and job.quota.reports < 100_000
+
+
+def test_the_daemon_has_a_memory_limit_and_keeps_some_of_it_for_small_jobs():
+    world, mebibyte = World(max_memory=64 * 2**20), bytes(2**20)
+    greedy, quiet = [world.client(f"greedy {number}") for number in range(3)], world.group(2)
+    replies = [greedy[number % 3].ask(m.Set({str(number): mebibyte})) for number in range(64)]
+    assert replies[:41] == [m.Ok()] * 41 and all(refused_by("max-memory", reply) for reply in replies[41:])
+    assert refused_by("max-memory", greedy[0].ask(m.Push("q", mebibyte)))
+
+    quiet[0].value(m.Set({"k": bytes(10_000)}))
+    arrivals = [member.start(m.Arrive(0, "", 0, "0-1", commit=True)) for member in quiet]
+    assert arrivals[0].reply == m.Committed(1, 0)
+
+    small = (world.client(f"small {number}") for number in range(100))
+    refusals = [
+        each.greeting if each.link is None else each.ask(m.Set({"k": bytes(2**18)})) for each in small
+    ]
+    assert refusals[0] == m.Ok() and refused_by("max-memory", refusals[-1])
+    assert world.daemon.context.memory.count() < 48.01 * 2**20
+
+    world.client("").value(m.DeleteJob("greedy 1"))
+    greedy[0].value(m.Set({"again": mebibyte}))
+
+
+def test_changes_that_nobody_takes_cannot_fill_the_daemons_memory():
+    world = World(max_memory=32 * 2**20)
+    client = world.client()
+    client.value(m.Watch(1))
+    for _ in range(40):
+        client.value(m.Set({"k": bytes(2**20)}))
+        assert world.daemon.context.memory.count() <= 24 * 2**20
+    assert "memory" in client.ask(m.Poll(1, 0)).message

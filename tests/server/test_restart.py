@@ -132,8 +132,8 @@ def test_a_group_that_only_a_newcomer_kept_alive_leaves_nothing_behind():
 def test_records_of_a_newer_format_or_with_one_missing_are_refused():
     world = World()
     world.group(2)
-    with pytest.raises(Unreadable, match="format 2.*upgrade"):
-        World(records=world.records | {msgpack.packb(["daemon"]): msgpack.packb([2])})
+    with pytest.raises(Unreadable, match="format 3.*upgrade"):
+        World(records=world.records | {msgpack.packb(["daemon"]): msgpack.packb([3])})
     del world.records[msgpack.packb(["seat", "job", "world", 1])]
     with pytest.raises(Unreadable, match="damaged"):
         world.restart()

@@ -93,6 +93,52 @@ def test_a_job_expires_once_nobody_has_been_connected_for_the_stated_time():
     assert "expired" in client.connect().greeting.message
 
 
+def test_by_default_keys_and_items_stay_and_only_jobs_without_any_go():
+    world = World()
+    for job, write in [
+        ("key", m.Set({"k": b"v"})),
+        ("item", m.Push("q", b"v")),
+        ("brief", m.Set({"k": b""}, 5)),
+    ]:
+        (client,) = world.group(1, job=job)
+        client.value(write)
+        client.ask(m.Goodbye())
+    world.wait(3600)
+    world.commit()
+    assert sorted(world.daemon.jobs) == ["brief", "item", "key"]
+    for _ in range(2):
+        world.wait(1000 * 86_400)
+        assert sorted(world.daemon.jobs) == ["item", "key"]
+        world.commit()
+        world.restart()
+    assert world.client("key").value(m.Peek("k")) == world.client("item").ask(m.Pop("q")).value == b"v"
+
+
+def test_a_deletion_is_answered_once_even_if_the_job_has_been_made_again():
+    world = World()
+    admin = world.client("")
+    world.client().value(m.Set({"k": b"old"}))
+    admin.link.deaf = True
+    deleting = admin.start(m.DeleteJob("job"))
+    world.restart()
+    (client := world.client()).value(m.Set({"k": b"new"}))
+    admin.connect()
+    assert (deleting.reply, client.value(m.Peek("k"))) == (m.Ok(True), b"new")
+
+
+def test_while_storage_is_full_a_deletion_is_taken_and_answered_once_it_is_stored():
+    world = World()
+    client, admin = world.client(), world.client("")
+    client.value(m.Set({"k": b"v"}))
+    world.client("other").value(m.Set({"k": b"v"}))
+    world.daemon.read_only = "no room"
+    deletions = [client.start(m.Delete("k")), admin.start(m.DeleteJob("other"))]
+    assert [each.reply for each in deletions] == [None, None]
+    world.daemon.read_only = None
+    world.flush()
+    assert [each.reply for each in deletions] == [m.Ok(True)] * 2
+
+
 def test_deleting_a_job_ends_its_clients_and_no_other():
     world = World()
     members, other, admin = world.group(2), world.client("other"), world.client("")
@@ -132,17 +178,15 @@ def test_an_item_that_is_put_back_while_storage_is_full_is_acknowledged_only_onc
     client = world.client()
     client.value(m.Push("q", b"item"))
     item = client.ask(m.Pop("q"))
-    stored = dict(world.records)
     world.daemon.read_only = "no room"
     putting_back = client.start(m.Push("q", item.value, item.ticket))
     client.connect()
     assert putting_back.reply is None
     if outcome == "a kill":
-        world.records = stored
         world.restart()
     elif outcome == "room while it is away":
         client.disconnect()
-    world.daemon.resume_writes()
+    world.daemon.read_only = None
     world.flush()
     if client.link is None:
         client.connect()

@@ -20,7 +20,7 @@ mishaps = st.sampled_from([None, None, "cut", "restart"])
 class StoreMachine(RuleBasedStateMachine):
     def __init__(self):
         super().__init__()
-        self.world = World(idle_job_timeout=math.inf)
+        self.world = World(batch_size=100)  # so that most transactions are staged
         self.clients = [self.world.client(liveness=math.inf) for _ in range(3)]
         self.values, self.expiries, self.owners, self.queue = {}, {}, {}, []
         self.readers = []  # (client, call, keys)

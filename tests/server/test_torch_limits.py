@@ -84,8 +84,6 @@ async def test_stale_keys_that_a_full_disk_kept_are_never_served():
     async with serve() as (server, connect):
         await leave_stale_key(server)
         server.daemon.read_only = "the disk is full"
-        assert await (await connect())() is None
-        server.daemon.read_only = None
         assert await (await connect())(about(Op.CHECK, STALE)) == b"\x01"
 
 
@@ -93,6 +91,6 @@ async def test_stale_keys_of_a_state_that_was_loaded_again_are_never_served():
     async with serve() as (server, connect):
         assert await (await connect())() == b""
         server.withdraw_core("it is standing by")
-        server.daemon = server.new_core(durable=False)
+        server.daemon = server.new_core()
         await leave_stale_key(server)
         assert await (await connect())(about(Op.CHECK, STALE)) == b"\x01"

@@ -18,11 +18,13 @@ def through_the_wire(request_id, message):
 class World:
     """Like the server, it commits before it lets output go, and leaves changes that are not urgent."""
 
-    def __init__(self, access=None, records=(), now=1000.0, **limits):
+    def __init__(self, access=None, records=(), now=1000.0, batch_size=2**19, **limits):
         self.now = now
         self.records = dict(records)
         self.clients = []
         self._limits, self._access = Limits(**limits), access
+        self._batch_size = batch_size
+        self.on_commit = lambda: None
         self._runs = itertools.count()
         self.restart()
 
@@ -32,7 +34,9 @@ class World:
         for client in self.clients:
             client.link = None
         seed = b"%f %d" % (self.now, next(self._runs))
-        self.daemon = Daemon(self.now, seed, limits=self._limits, access=self._access, durable=True)
+        self.daemon = Daemon(
+            self.now, seed, limits=self._limits, access=self._access, batch_size=self._batch_size
+        )
         restore(self.daemon, self.records)
         self.flush()
 
@@ -55,17 +59,36 @@ class World:
         self.now = end
 
     def commit(self):
-        for key, record in self.daemon.journal.take().items():
-            self.records[key] = record
-            if record is None:
-                del self.records[key]
+        self.daemon.writer.want_all()
+        self._write()
 
     def flush(self):
-        while self.daemon.outbox:
-            if self.daemon.journal.urgent:
-                self.commit()
-            link, request_id, message = self.daemon.outbox.popleft()
-            link.deliver(request_id, message and through_the_wire(request_id, message).message)
+        active, writer = self.daemon.agendas.active, self.daemon.writer
+        while active or self._write():
+            while active:
+                agenda, _ = active.popitem()
+                if timers := agenda.take_due_timers():
+                    agenda.run(timers)
+                while agenda.tasks:
+                    agenda.advance()
+                while agenda.outbox and not agenda.tasks:
+                    if writer.ticket(agenda):
+                        self._write()
+                    link, request_id, message = agenda.outbox.popleft()
+                    link.deliver(request_id, message and through_the_wire(request_id, message).message)
+
+    def _write(self):
+        """Returns whether there was anything to write."""
+        wrote = False
+        while not self.daemon.read_only and (batch := self.daemon.writer.next_batch()) is not None:
+            for key, record in batch.items():
+                self.records[key] = record
+                if record is None:
+                    del self.records[key]
+            self.on_commit()
+            self.daemon.writer.written()
+            wrote = True
+        return wrote
 
 
 class Call:

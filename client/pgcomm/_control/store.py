@@ -8,7 +8,7 @@ from collections.abc import Callable, Coroutine, Iterable, Mapping
 from typing import Any, NamedTuple, TypeVar
 
 from pgcomm._base import settings
-from pgcomm._base.errors import Error, StoreTimeout, restate
+from pgcomm._base.errors import Error, LimitError, StoreTimeout, restate
 from pgcomm._base.settings import integer, seconds, text
 from pgcomm._control.session import GRACE, Request, Session, wait_for
 from pgcomm._runtime import fork
@@ -247,9 +247,10 @@ class Watch:
         self._seen = 0
         self._polling = asyncio.Lock()
         self._opening = store._ask(m.Watch(self._id, prefix, store._scope), None)
-        session = store._session
+        background, unwatch = store._session.background, m.Unwatch(self._id, store._scope)
+        # One turn later, as the task that sends the watch is, or this would overtake it.
         self._unwatch = weakref.finalize(
-            self, session.background.call, session.send, m.Unwatch(self._id, store._scope)
+            self, background.call, background.loop.call_soon, store._session.send, unwatch
         )
         self._unwatch.atexit = False
 
@@ -288,6 +289,9 @@ class Watch:
                     self._changes.extend(Change(change.key, change.value) for change in batch.changes)
         except StoreTimeout:
             pass  # the daemon is there, and a watch has no deadline
+        except LimitError:
+            if self._unwatch.alive:  # otherwise the poll came after the watch was closed
+                raise
         except asyncio.CancelledError:
             if not store._closed:
                 raise

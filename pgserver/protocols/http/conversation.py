@@ -22,17 +22,16 @@ class HttpConversation(Conversation):
     def buffered(self) -> int:
         return self._exchange.buffered if self._reading else 0
 
-    def received(self, data: bytes) -> None:
-        if not self._reading:
-            return
+    def received(self, data: bytes) -> int:
         try:
-            if request := self._exchange.feed(data):
+            if self._reading and (request := self._exchange.feed(data)):
                 self._reading = False
                 self.connection.established()
                 self._route(request, self)
         except HttpError as error:
             self._reading = False
             self.respond(error.response)
+        return self.buffered
 
     def respond(self, response: Response) -> None:
         # Never held back for storage: when that is stuck, these answers are how an operator finds out.

@@ -39,19 +39,20 @@ class Metrics(Collector):
     def _gauges(self) -> Iterator[Metric]:
         server = self._server
         jobs = [job for job in server.daemon.jobs.values() if job.name]
-        now = server.now()
+        now, memory = server.now(), server.daemon.context.memory.count() + server.connections.buffered
         groups = [Activity(group, now) for job in jobs for group in job.groups.values()]
         longest_wait = max((group.waits[0].age for group in groups if group.waits), default=0.0)
         ranks = {state.value: sum(len(group.ranks[state]) for group in groups) for state in State}
 
         for name, meaning, value in (
             ("serving", "1 if it serves clients; 0 while loading or standing by.", server.serving),
-            ("writes_refused", "1 while storage fails, as on a full disk.", server.trouble is not None),
+            ("writes_refused", "1 while storage fails.", server.trouble is not None),
             ("connections", "Open connections, of all protocols.", len(server.connections)),
             ("jobs", "Jobs, also those without clients.", len(jobs)),
             ("clients", "Connected clients of all jobs.", sum(job.connected for job in jobs)),
             ("keys", "Keys and queue items of all jobs.", sum(job.quota.keys for job in jobs)),
             ("stored_bytes", "Bytes that all jobs hold.", sum(job.quota.bytes for job in jobs)),
+            ("memory_bytes", "What counts against --max-memory.", memory),
             ("longest_wait_seconds", "The oldest operation in which a rank waits.", longest_wait),
         ):
             yield GaugeMetricFamily(f"pgserver_{name}", meaning, value)

@@ -101,6 +101,7 @@ class Site:
             raise _refused(refused.reply) from None
         conversation.on_closed = session.close
         session.send(query, answer)
+        self._server.flush()
 
 
 def _status_query(parameters: dict[str, str]) -> m.Status:

@@ -1,19 +1,17 @@
 """One job's store with the semantics of torch's, shared by all the connections to one port."""
 
-import contextlib
 import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 from pgproto import messages as m
 from pgproto.errors import ProtocolError
-from pgproto.text import printable
 from pgserver.core.access import Rights
+from pgserver.core.agenda import Steps
 from pgserver.core.index import unfile
 from pgserver.core.refusal import Refusal
 from pgserver.core.session import WAIT_WEIGHT
-from pgserver.protocols.local import LocalSession
-from pgserver.server import Server
+from pgserver.protocols.local import Core, LocalSession
 
 MAX_FAMILIES = 1000  # that one connection uses
 KEY_WEIGHT = 384  # roughly what the objects behind an awaited key take
@@ -59,89 +57,85 @@ class Family:
 
 
 class Keyspace:
-    """Whatever the core refuses is a ProtocolError: closing is this protocol's only way to refuse."""
+    """Whatever gives `Steps` must be part of a task on `agenda`, and may raise Refusal."""
 
-    def __init__(self, server: Server, job: str) -> None:
+    def __init__(self, core: Core, job: str) -> None:
         self._clients: set[Client] = set()
         self._families: dict[str, Family] = {}
         self._waiting: dict[str, dict[Client, None]] = {}
         self._at_barrier: dict[str, dict[Client, None]] = {}
         self._pushing = False
-        self._server, self._core = server, server.daemon
-        try:
-            self._session = LocalSession(server, job, Rights((job,)), on_end=self._close)
-        except Refusal as refusal:
-            raise _complaint(refusal.reply) from None
-        self._store = self._session.store
+        self._core = core
+        self._session = LocalSession(core, job, Rights((job,)), on_end=self._close)
+        self.agenda, self._store = self._session.job.agenda, self._session.job.store
         self._store.observers.append(self._written)
         self.closed = False
 
     @property
     def tidy(self) -> bool:
         """Whether no family's keys are left. A core that was loaded since may have any."""
-        return not self._families and self._core is self._server.daemon
+        return not self._families and self._session.daemon is self._core.daemon
 
-    def sweep(self) -> None:
-        """Delete the families whose clients went with an earlier run of the daemon, or else close."""
-        try:
-            for key in list(filter(_family_of, self._store.entries)):
-                self.delete(key)
-        except ProtocolError:
-            self._close()
-            raise
+    def sweep(self) -> Steps[None]:
+        """Delete the families whose clients went with an earlier run of the daemon."""
+        for key in list(self._store.entries):
+            if _family_of(key):
+                yield from self._store.delete(key)
+            yield 1
 
     def enter(self, client: Client) -> None:
         self._clients.add(client)
 
-    def leave(self, client: Client) -> None:
+    def leave(self, client: Client) -> Steps[None]:
         if self.closed:
             return
-        self.cancel_wait(client)
+        yield from self.cancel_wait(client)
         self._clients.remove(client)
         for name in client.families:
             self._families[name].users -= 1
             if not self._families[name].users:
-                with contextlib.suppress(ProtocolError):  # the daemon cannot write now: a sweep will follow
-                    for key in list(self._families[name].keys):
-                        self.delete(key)
-                    del self._families[name]
+                for key in self._families.pop(name).keys:
+                    yield from self._store.delete(key)
         if not self._clients:
             self._close()
 
     def get(self, client: Client, key: str) -> bytes | None:
         self._use(client, key)
-        entry = self._store.entries.get(key)
-        return None if entry is None else entry.value
+        return self._store.peek(key)
 
-    def set(self, client: Client, items: dict[str, bytes]) -> None:
-        families = {key: self._use(client, key) for key in items}
-        self._call(m.Set(items))
-        for key, family in families.items():
-            if family is not None:
+    def set(self, client: Client, items: dict[str, bytes]) -> Steps[None]:
+        self._session.daemon.admit_local_write(m.Set)
+        for key in items:
+            self._use(client, key)
+            yield 1
+        yield from self._store.set(items)
+        for key in items:
+            if (family := self._use(client, key)) is not None:
                 family.keys.add(key)
+            yield 1
 
-    def compare_set(self, client: Client, key: str, expected: bytes, desired: bytes) -> bytes:
+    def compare_set(self, client: Client, key: str, expected: bytes, desired: bytes) -> Steps[bytes]:
         current = self.get(client, key)
         if (current or b"") != expected:
             return expected if current is None else current
-        self.set(client, {key: desired})
+        yield from self.set(client, {key: desired})
         return desired
 
-    def append(self, client: Client, key: str, value: bytes) -> None:
-        self.set(client, {key: (self.get(client, key) or b"") + value})
+    def append(self, client: Client, key: str, value: bytes) -> Steps[None]:
+        return self.set(client, {key: (self.get(client, key) or b"") + value})
 
-    def add(self, client: Client, key: str, amount: int) -> int:
+    def add(self, client: Client, key: str, amount: int) -> Steps[int]:
         text = self.get(client, key)
         total = amount if text is None else amount + _number(key, text)
         total = (total + 2**63) % 2**64 - 2**63
-        self.set(client, {key: b"%d" % total})
+        yield from self.set(client, {key: b"%d" % total})
         return total
 
-    def delete(self, key: str) -> bool:
-        reply = self._call(m.Delete(key))
+    def delete(self, key: str) -> Steps[bool]:
+        self._session.daemon.admit_local_write(m.Delete)
         if family := self._families.get(_family_of(key)):
             family.keys.discard(key)
-        return isinstance(reply, m.Ok) and bool(reply.value)
+        return self._store.delete(key)
 
     def keys(self) -> Iterable[str]:
         return self._store.entries
@@ -149,53 +143,61 @@ class Keyspace:
     def key_count(self) -> int:
         return len(self._store.entries)
 
-    def missing(self, client: Client, keys: list[str]) -> list[str]:
-        return [key for key in keys if self.get(client, key) is None and not self.queue_length(key)]
+    def missing(self, client: Client, keys: list[str]) -> Steps[list[str]]:
+        missing = []
+        for key in keys:
+            if self.get(client, key) is None and not self.queue_length(key):
+                missing.append(key)
+            yield 2
+        return missing
 
     def push(self, key: str, value: bytes) -> None:
+        self._session.daemon.admit_local_write(m.Push)
         self._pushing = True
         try:
-            self._call(m.Push(key, value))
+            self._store.push(key, value)
         finally:
             self._pushing = False
 
     def pop(self, key: str) -> bytes:
-        item = self._call(m.Pop(key))
-        assert isinstance(item, m.Item)
-        return item.value
+        self._session.daemon.admit_local_write(m.Pop)
+        return self._store.dequeue(key).value
 
     def queue_length(self, key: str) -> int:
         return len(self._store.queues.get(key, ()))
 
-    def wait(self, client: Client, keys: list[str]) -> None:
+    def wait(self, client: Client, keys: list[str]) -> Steps[None]:
         """Release the client once each key has been there. Deleting one later does not undo that."""
-        if not (missing := {*self.missing(client, keys)}):
+        if not (missing := {*(yield from self.missing(client, keys))}):
             client.release()
             return
         self._weigh(client, WAIT_WEIGHT + sum(KEY_WEIGHT + len(key) for key in missing))
         try:
-            self._store.quota.check_pending()
-        except Refusal as refusal:
+            self._store.quota.check_waits()
+        except Refusal:
             self._weigh(client, 0)
-            raise _complaint(refusal.reply) from None
+            raise
         client.awaited = missing
         for key in missing:
             self._waiting.setdefault(key, {})[client] = None
+            yield 1
 
-    def barrier(self, client: Client, key: str, size: int) -> None:
+    def barrier(self, client: Client, key: str, size: int) -> Steps[None]:
         """The count is the key's ordinary value, so it is never taken back, and latecomers pass."""
-        count = self.add(client, key, 1)
+        count = yield from self.add(client, key, 1)
         client.barrier = key
         self._at_barrier.setdefault(key, {})[client] = None
         if count >= size:
             for arrived in self._at_barrier.pop(key):
                 arrived.barrier = None
                 arrived.release()
+                yield 10
 
-    def cancel_wait(self, client: Client) -> None:
+    def cancel_wait(self, client: Client) -> Steps[None]:
         self._weigh(client, 0)
         while client.awaited:
             unfile(self._waiting, client.awaited.pop(), client)
+            yield 1
         if client.barrier is not None:
             unfile(self._at_barrier, client.barrier, client)
             client.barrier = None
@@ -226,12 +228,6 @@ class Keyspace:
             client.families.add(name)
         return self._families[name]
 
-    def _call(self, request: m.Message) -> m.Message:
-        reply = self._session.call(request)
-        if isinstance(reply, m.Refused):
-            raise _complaint(reply)
-        return reply
-
     def _close(self) -> None:
         if self.closed:
             return
@@ -247,11 +243,6 @@ def _family_of(key: str) -> str:
     if key == "/exception_dump":  # NCCL's watchdog writes it below all prefixes
         return "/default_pg/"
     return match[0] if (match := _FAMILY.match(key)) else ""
-
-
-def _complaint(reply: m.Message) -> ProtocolError:
-    reason = reply.message if isinstance(reply, m.Refused) else reply.kind
-    return ProtocolError(f"a TCPStore request was refused: {printable(reason)}")
 
 
 def _number(key: str, text: bytes) -> int:

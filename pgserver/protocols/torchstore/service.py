@@ -67,15 +67,16 @@ class TorchService(Service):
             raise ProtocolError(OWNER_ONLY)
         if connection.surplus:
             raise ProtocolError(self.server.connections.refusal())
-        return TorchConversation(connection, self.server.limits, lambda: self._keyspace(job))
+        return TorchConversation(
+            self.server, self.server.limits, connection, job, lambda: self._keyspace(job)
+        )
 
     def _keyspace(self, job: str) -> Keyspace:
         earlier = self._keyspaces.get(job)
         if earlier is None or earlier.closed:
-            keyspace = Keyspace(self.server, job)
+            keyspace = self._keyspaces[job] = Keyspace(self.server, job)
             if earlier is None or not earlier.tidy:
-                keyspace.sweep()
-            self._keyspaces[job] = keyspace  # only now, so that a sweep that was refused is tried again
+                keyspace.agenda.run(keyspace.sweep())
         return self._keyspaces[job]
 
 

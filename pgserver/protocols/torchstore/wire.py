@@ -14,6 +14,7 @@ Reading = Generator[int, bytes, T]  # yields how many bytes it needs next, and i
 MAGIC = 0x3C85F7CE
 MAX_KEYS = 131_072  # in one request, as in torch's own server
 INT64 = struct.Struct("<q")
+_FIELDS_AT_ONCE = 1000
 _ITEM_COST = 64  # the memory that holds a parsed string, beyond its bytes
 
 
@@ -80,12 +81,22 @@ class Parser:
     def buffered(self) -> int:
         return len(self._buffer) + self._parsed
 
+    @property
+    def ready(self) -> bool:
+        """Whether `next_request` can get further."""
+        return len(self._buffer) >= self._needed
+
     def feed(self, data: bytes) -> None:
         self._buffer += data
 
     def next_request(self) -> Request | None:
-        """Raises ProtocolError, after which the parser is of no more use."""
-        while len(self._buffer) >= self._needed:
+        """None if it needs more bytes or, for a long request, another call.
+
+        Raises ProtocolError, after which the parser is of no more use.
+        """
+        for _ in range(_FIELDS_AT_ONCE):
+            if len(self._buffer) < self._needed:
+                break
             with memoryview(self._buffer) as view:
                 piece = bytes(view[: self._needed])
             del self._buffer[: self._needed]
