@@ -8,8 +8,11 @@ GLIBC_MINOR = 28
 CORE_SOURCES := $(shell find client/pgcomm/_native -name '*.[ch]')
 C_SOURCES = $(shell find benchmarks client tests -name '*.[ch]')
 
-# For the tests of several hosts, the status page, the systemd unit and the NCCL stand-in.
-SYSTEM_PACKAGES = iproute2 nftables chromium systemd gcc libc6-dev
+# For the tests of several hosts, the status page, the systemd unit, the NCCL stand-in and the core on Arm.
+SYSTEM_PACKAGES = iproute2 nftables chromium systemd gcc libc6-dev qemu-user
+ifeq ($(shell uname -m),x86_64)
+SYSTEM_PACKAGES += gcc-aarch64-linux-gnu libc6-dev-arm64-cross
+endif
 
 .PHONY: demo test test-python lint bench wheel clean system-packages
 
