@@ -21,6 +21,7 @@ class Disk:
 
     def __init__(self) -> None:
         self.room = math.inf
+        self.why_full = ""
         self._claimed = 0  # for changes that are not durable yet
 
     def claim(self, journal: Journal, size: int) -> None:
@@ -28,8 +29,7 @@ class Disk:
             if self._claimed + size > self.room:
                 raise refusal(
                     Code.LIMIT,
-                    f"it cannot write its state (the disk is full: {size} bytes would not fit). "
-                    "Deleting keys or jobs makes room",
+                    f"it cannot write its state ({size} bytes would not fit): {self.why_full}",
                 )
             self._claimed += size
             journal.changes.size += size

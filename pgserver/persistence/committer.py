@@ -118,7 +118,7 @@ class Committer:
                 writer.want_all()
                 await self._storage.measure_room()
                 self._check_standing()
-            disk.room = self._storage.room
+            disk.room, disk.why_full = self._storage.room, self._storage.why_full
             self._wake.clear()
             if (batch := writer.next_batch()) is None:
                 await self._nap(lazy_at - monotonic())

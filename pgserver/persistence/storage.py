@@ -27,6 +27,9 @@ class Storage(ABC):
     room = math.inf
     """The bytes that may be added. Clients' writes beyond that are refused, while deletions go on."""
 
+    why_full = "the disk is full; deleting keys or jobs makes room"
+    """What those clients are told."""
+
     on_waiting: Callable[[str], None] = staticmethod(lambda why: None)
     """Set by the daemon. While `open` waits, it says here what clients are told."""
 

@@ -2,9 +2,10 @@
 
 import argparse
 import asyncio
+import contextlib
 import functools
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping
 from typing import Self
 
 from pgproto.text import printable
@@ -73,16 +74,27 @@ class EtcdStorage(Storage):
             await asyncio.sleep(POLL)
 
     async def commit(self, batch: Mapping[bytes, bytes | None]) -> None:
+        async with self._writing() as (term, changes):
+            if not batch:
+                return await term.confirm()
+            await changes.append(batch)
+            if self._settings.compact:
+                await self._compactor.after_commit(changes.revision, changes.head.end)
+
+    async def measure_room(self) -> None:
+        async with self._writing() as (_, changes):
+            await changes.tidy()
+            await changes.room.refresh(changes.head)
+
+    @contextlib.asynccontextmanager
+    async def _writing(self) -> AsyncIterator[tuple[Term, ChangeLog]]:
         assert self._term is not None and self._log is not None
         try:
             async with self._term.lasting():
-                if not batch:
-                    return await self._term.confirm()
-                await self._log.append(batch)
-                if self._settings.compact:
-                    await self._compactor.after_commit(self._log.revision, self._log.head.end)
+                yield self._term, self._log
         except (Denied, Unusable) as error:
             raise Superseded(str(error)) from None
+        self.room, self.why_full = self._log.room.left, str(self._log.room)
 
     async def snapshot(self) -> Mapping[bytes, bytes]:
         async def fetch(request: Json, size: int) -> Json:

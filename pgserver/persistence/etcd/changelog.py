@@ -22,7 +22,7 @@ from pgserver.persistence.storage import StorageFull
 
 SLACK = 2**20  # by which the log may exceed twice its current records
 STEP = 2**17  # of the log, cleaned by a commit besides three times its own size
-LONG_STEP = 2**24  # cleaned when a commit is refused
+LONG_STEP = 2**21  # cleaned without a commit, when room is short
 
 
 @dataclass(slots=True)
@@ -36,10 +36,10 @@ class ChangeLog:
     def __init__(self, gateway: Gateway, settings: Settings, term: Term) -> None:
         self.head = Head()
         self.revision = 0  # etcd's, at the last write
+        self.room = Room(gateway, settings, term)
         self._gateway = gateway
         self._settings = settings
         self._term = term
-        self._room = Room(gateway, settings, term)
         self._stamp: bytes | None = None  # what the key `head` holds
         self._segments: deque[Segment] = deque()
         self._homes: dict[bytes, Segment] = {}
@@ -58,27 +58,20 @@ class ChangeLog:
         return {key: value for key, value in records.items() if value is not None}
 
     async def append(self, batch: Mapping[bytes, bytes | None]) -> None:
+        await self._append(batch, self._to_drop(STEP + 3 * _size(batch)))
+
+    async def tidy(self) -> None:
+        """Only commits shorten the log, so deleted state would go on counting while writes are refused."""
+        if self.room.short and (dropped := self._to_drop(LONG_STEP)):
+            with contextlib.suppress(StorageFull):
+                await self._append({}, dropped)
+
+    async def _append(self, batch: Mapping[bytes, bytes | None], dropped: list[Segment]) -> None:
         if self._ragged:
             await self._cut_off_unfinished()
-        size = _size(batch)
-        freed = sum(
-            self._homes[key].current[key] for key in batch if batch[key] is None and key in self._homes
-        )
-        try:
-            await self._append(batch, self._to_drop(STEP + 3 * size), shrinking=freed > size)
-        except StorageFull:
-            # Only commits shorten the log, so deleted state would otherwise count while all are refused.
-            if not self._ragged and (dropped := self._to_drop(LONG_STEP)):
-                with contextlib.suppress(StorageFull):
-                    await self._append({}, dropped, shrinking=True)
-            raise
-
-    async def _append(
-        self, batch: Mapping[bytes, bytes | None], dropped: list[Segment], shrinking: bool
-    ) -> None:
         start = dropped[-1].end if dropped else self.head.start
         segments = list(layout.split({**await self._survivors(dropped, batch), **batch}))
-        await self._room.take(sum(_size(each) + layout.OVERHEAD for each in segments), self.head, shrinking)
+        await self.room.take(sum(_size(each) + layout.OVERHEAD for each in segments), self.head)
         self._ragged = True
         offsets = await self._write_segments(segments, start)
         for changes, begin, end in zip(segments, offsets, offsets[1:], strict=False):

@@ -32,13 +32,13 @@ def size_of(etcd):
 
 
 async def fill(storage, key=lambda number: b"k"):
-    """How many values of 1 MiB it took."""
+    """How many values of 1 MiB there was room for."""
     for number in range(2 * QUOTA // MiB):
-        try:
-            await storage.commit({key(number): os.urandom(MiB)})
-        except StorageFull as error:
-            assert "--auto-compaction-retention" in str(error)
+        await storage.measure_room()
+        if storage.room < MiB:
+            assert "--auto-compaction-retention" in storage.why_full
             return number
+        await storage.commit({key(number): os.urandom(MiB)})
     return None
 
 
@@ -54,6 +54,8 @@ async def test_a_confined_user_stops_at_half_of_the_quota_and_goes_on_after_a_co
                     await store.set("k", value := os.urandom(MiB))
                     kept = value
             assert await store.get("k") == kept
+            async with pgcomm.join(daemon.url, job="other", rank=0, size=1) as g:
+                await g.barrier()
             assert 0.4 * QUOTA < size_of(etcd) < 0.6 * QUOTA
             etcd.call("kv/put", key=encode("theirs"), value=encode(os.urandom(MiB)))
             etcd.call("kv/range", key=encode("theirs"), revision=1)  # their history is still there
@@ -74,6 +76,14 @@ async def test_the_next_daemon_counts_the_history_that_is_left(etcd):
         etcd.call("kv/compaction", revision=half_way, physical=True)
         size_of(etcd)
         assert 3 <= await fill(storage) <= 8
+
+
+async def test_what_is_written_regardless_of_the_room_stops_at_five_eighths(etcd):
+    async with opened(etcd.urls, "/a/") as (storage, _):
+        with pytest.raises(StorageFull, match="--auto-compaction-retention"):
+            for _ in range(QUOTA // MiB):
+                await storage.commit({b"k": os.urandom(MiB)})
+    assert 0.55 * QUOTA < size_of(etcd) < 0.7 * QUOTA
 
 
 async def test_it_takes_only_half_of_what_others_leave(etcd):
@@ -102,13 +112,10 @@ async def test_a_daemon_that_may_compact_never_runs_out(etcd):
 async def test_deleting_and_compacting_make_room_when_the_state_itself_is_too_large(etcd):
     async with opened(etcd.urls, "/a/") as (storage, _):
         count = await fill(storage, key=lambda number: b"%d" % number)
-        with pytest.raises(StorageFull):
-            while True:
-                await storage.commit({os.urandom(8): bytes(2**14)})
         # The oldest stay, so the log cannot simply be cut off.
         await storage.commit(dict.fromkeys(b"%d" % number for number in range(2, count)))
         expected = await storage.snapshot()
-        assert await fill(storage) == 0
+        await storage.measure_room()
         assert await storage.snapshot() == expected
         etcd.call("kv/compaction", revision=etcd.revision(), physical=True)
         size_of(etcd)
