@@ -18,7 +18,7 @@ import signal
 import sys
 import time
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -28,10 +28,10 @@ import numpy as np
 import pgcomm
 from pgcomm._backends.host import algorithms
 from pgcomm._backends.host.collectives import Collectives
+from pgcomm._backends.host.reductions import Reduction
+from pgcomm._backends.host.schedule import NOTHING, Schedule, Span, copy, receive, send
 from pgcomm._backends.host.topology import Team, Tree
-from pgcomm._backends.host.transfer import NOTHING, receive, send
 from pgcomm._cli.options import at_least, byte_sizes, format_size, names_from
-from pgcomm._runtime.steps import Steps
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
 from tests.support import delay
@@ -41,102 +41,106 @@ from tests.support.ranks import Process, Ranks
 CHOICE = "pgcomm"
 ROOT = 0
 
-Method = Callable[..., Steps[None]]  # with the arguments of the method of `Collectives` that it replaces
+Method = Callable[..., None]  # with the arguments of the method of `Collectives` that it replaces
 
 
 # The candidates
 
 
-def doubling_all_reduce(run: Collectives, source: Any, target: Any, how: Any) -> Steps[None]:
-    return algorithms.doubling_all_reduce(run.wire, run.topology.everyone, source, target, how.fold)
+def doubling_all_reduce(run: Collectives, s: Schedule, source: Span, target: Span, how: Reduction) -> None:
+    algorithms.doubling_all_reduce(s, run.topology.everyone, source, target, how.kernel)
 
 
-def halving_all_reduce(run: Collectives, source: Any, target: Any, how: Any) -> Steps[None]:
-    yield from algorithms.halving_reduce_scatter(run.wire, run.topology.everyone, target, how.fold)
-    yield from algorithms.doubling_all_gather(run.wire, run.topology.everyone, target)
+def halving_all_reduce(run: Collectives, s: Schedule, source: Span, target: Span, how: Reduction) -> None:
+    algorithms.halving_reduce_scatter(s, run.topology.everyone, target, how.kernel)
+    algorithms.doubling_all_gather(s, run.topology.everyone, target)
 
 
-def ring_all_reduce(run: Collectives, source: Any, target: Any, how: Any) -> Steps[None]:
+def ring_all_reduce(run: Collectives, s: Schedule, source: Span, target: Span, how: Reduction) -> None:
     team = run.topology.everyone
-    blocks = algorithms.split(target, team.size)
-    yield from algorithms.ring_reduce_scatter(run.wire, team, blocks, blocks[team.index], how.fold)
-    yield from algorithms.ring_all_gather(run.wire, team, blocks)
+    blocks = target.split(team.size)
+    algorithms.ring_reduce_scatter(s, team, blocks, blocks[team.index], how)
+    algorithms.ring_all_gather(s, team, blocks)
 
 
-def doubling_reduce_scatter(run: Collectives, rows: Any, target: Any, how: Any) -> Steps[None]:
-    sums = np.empty_like(rows)
-    yield from doubling_all_reduce(run, rows.ravel(), sums.ravel(), how)
-    target[...] = sums[run.wire.rank]
+def doubling_reduce_scatter(run: Collectives, s: Schedule, rows: Span, target: Span, how: Reduction) -> None:
+    sums = s.scratch(rows.length, rows.number)
+    doubling_all_reduce(run, s, rows, sums, how)
+    s.in_turn(copy(sums.split(run.size)[run.rank], target))
 
 
-def halving_reduce_scatter(run: Collectives, rows: Any, target: Any, how: Any) -> Steps[None]:
-    return algorithms.halving_reduce_rows(run.wire, run.topology.in_rank_order, rows, target, how.fold)
+def halving_reduce_scatter(run: Collectives, s: Schedule, rows: Span, target: Span, how: Reduction) -> None:
+    algorithms.halving_reduce_rows(s, run.topology.in_rank_order, rows, target, how)
 
 
-def ring_reduce_scatter(run: Collectives, rows: Any, target: Any, how: Any) -> Steps[None]:
-    return algorithms.ring_reduce_scatter(run.wire, run.topology.in_rank_order, list(rows), target, how.fold)
+def ring_reduce_scatter(run: Collectives, s: Schedule, rows: Span, target: Span, how: Reduction) -> None:
+    algorithms.ring_reduce_scatter(s, run.topology.in_rank_order, rows.split(run.size), target, how)
 
 
-def bruck_all_gather(run: Collectives, source: Any, rows: Any) -> Steps[None]:
-    return algorithms.bruck_all_gather(run.wire, run.topology.in_rank_order, source, rows)
+def bruck_all_gather(run: Collectives, s: Schedule, source: Span, rows: Span) -> None:
+    algorithms.bruck_all_gather(s, run.topology.in_rank_order, source, rows)
 
 
-def ring_all_gather(run: Collectives, source: Any, rows: Any) -> Steps[None]:
-    rows[run.wire.rank] = source
-    return algorithms.ring_all_gather(run.wire, run.topology.in_rank_order, rows)
+def ring_all_gather(run: Collectives, s: Schedule, source: Span, rows: Span) -> None:
+    blocks = rows.split(run.size)
+    s.in_turn(copy(source, blocks[run.rank]))
+    algorithms.ring_all_gather(s, run.topology.in_rank_order, blocks)
 
 
-def all_to_all_by(pattern: Method) -> Method:
-    return lambda run, sources, targets: pattern(run.wire, run.topology.in_rank_order, sources, targets)
+def bruck_all_to_all(run: Collectives, s: Schedule, sources: Span, targets: Span) -> None:
+    algorithms.bruck_all_to_all(s, run.topology.in_rank_order, sources, targets)
+
+
+def direct_all_to_all(run: Collectives, s: Schedule, sources: Span, targets: Span) -> None:
+    team = run.topology.in_rank_order
+    algorithms.direct_all_to_all(s, team, sources.split(run.size), targets.split(run.size))
 
 
 def broadcast_down(tree: Callable[[Team, int], Tree]) -> Method:
-    def broadcast(run: Collectives, data: Any, root: int) -> Steps[None]:
-        yield from algorithms.report_up(run.wire, run.topology.everyone.binomial_tree(root))
-        yield from algorithms.tree_broadcast(run.wire, tree(run.topology.everyone, root), data)
+    def broadcast(run: Collectives, s: Schedule, arrays: list[Span], root: int) -> None:
+        algorithms.report_up(s, run.topology.everyone.binomial_tree(root))
+        algorithms.tree_broadcast(s, tree(run.topology.everyone, root), *arrays)
 
     return broadcast
 
 
 def reduce_up(tree: Callable[[Team, int], Tree]) -> Method:
-    def reduce(run: Collectives, source: Any, target: Any, how: Any, root: int) -> Steps[None]:
-        yield from algorithms.tree_reduce(
-            run.wire, tree(run.topology.everyone, root), source, target, how.fold
-        )
-        yield from algorithms.tree_broadcast(run.wire, run.topology.everyone.binomial_tree(root), NOTHING)
+    def reduce(run: Collectives, s: Schedule, source: Span, target: Span, how: Reduction, root: int) -> None:
+        team = run.topology.everyone
+        for piece in s.pieces(source.length, algorithms.CHUNK // source.number.size):
+            out = target.cut(*piece) if run.rank == root else s.scratch(piece.length, source.number)
+            algorithms.tree_reduce(s, tree(team, root), source.cut(*piece), out, how.kernel)
+        algorithms.tree_broadcast(s, team.binomial_tree(root), NOTHING)
 
     return reduce
 
 
-def bruck_gather(run: Collectives, source: Any, rows: Any, root: int) -> Steps[None]:
-    rows = np.empty((run.wire.size, source.size), source.dtype) if rows is None else rows
-    return bruck_all_gather(run, source, rows)
+def bruck_gather(run: Collectives, s: Schedule, source: Span, rows: Span, root: int) -> None:
+    bruck_all_gather(run, s, source, rows if run.rank == root else s.scratch(rows.length))
 
 
-def direct_gather(run: Collectives, source: Any, rows: Any, root: int) -> Steps[None]:
-    if rows is None:
-        yield from send(run.wire, root, source)
+def direct_gather(run: Collectives, s: Schedule, source: Span, rows: Span, root: int) -> None:
+    if run.rank == root:
+        for peer, row in enumerate(rows.split(run.size)):
+            s.in_turn(copy(source, row) if peer == root else receive(peer, row))
     else:
-        rows[root] = source
-        for peer in set(range(run.wire.size)) - {root}:
-            yield from receive(run.wire, peer, rows[peer])
-    yield from algorithms.tree_broadcast(run.wire, run.topology.everyone.binomial_tree(root), NOTHING)
+        s.in_turn(send(root, source))
+    algorithms.tree_broadcast(s, run.topology.everyone.binomial_tree(root), NOTHING)
 
 
-def broadcast_scatter(run: Collectives, rows: Any, target: Any, root: int) -> Steps[None]:
-    rows = np.empty((run.wire.size, target.size), target.dtype) if rows is None else rows
-    yield from broadcast_down(Team.binomial_tree)(run, rows.ravel(), root)
-    target[...] = rows[run.wire.rank]
+def broadcast_scatter(run: Collectives, s: Schedule, rows: Span, target: Span, root: int) -> None:
+    rows = rows if run.rank == root else s.scratch(rows.length)
+    broadcast_down(Team.binomial_tree)(run, s, [rows], root)
+    s.in_turn(copy(rows.split(run.size)[run.rank], target))
 
 
-def direct_scatter(run: Collectives, rows: Any, target: Any, root: int) -> Steps[None]:
-    yield from algorithms.report_up(run.wire, run.topology.everyone.binomial_tree(root))
-    if rows is None:
-        yield from receive(run.wire, root, target)
+def direct_scatter(run: Collectives, s: Schedule, rows: Span, target: Span, root: int) -> None:
+    algorithms.report_up(s, run.topology.everyone.binomial_tree(root))
+    if run.rank == root:
+        for peer, row in enumerate(rows.split(run.size)):
+            s.in_turn(copy(row, target) if peer == root else send(peer, row))
     else:
-        target[...] = rows[root]
-        for peer in set(range(run.wire.size)) - {root}:
-            yield from send(run.wire, peer, rows[peer])
+        s.in_turn(receive(root, target))
 
 
 TREES = {"binomial": Team.binomial_tree, "binary": Team.binary_tree, "chain": Team.chain}
@@ -148,11 +152,7 @@ CANDIDATES: dict[str, dict[str, Method]] = {
         "ring": ring_reduce_scatter,
     },
     "all_gather": {"Bruck": bruck_all_gather, "ring": ring_all_gather},
-    "all_to_all": {
-        "Bruck": all_to_all_by(algorithms.bruck_all_to_all),
-        "pairwise": all_to_all_by(algorithms.pairwise_all_to_all),
-        "direct": all_to_all_by(algorithms.direct_all_to_all),
-    },
+    "all_to_all": {"Bruck": bruck_all_to_all, "direct": direct_all_to_all},
     "broadcast": {name: broadcast_down(tree) for name, tree in TREES.items()},
     "reduce": {name: reduce_up(tree) for name, tree in TREES.items()},
     "gather": {"Bruck": bruck_gather, "direct": direct_gather},
@@ -172,14 +172,6 @@ SIZES = {
 
 
 # The ranks
-
-
-@contextlib.contextmanager
-def replaceable(op: str) -> Iterator[dict[str, Method]]:
-    """Groups joined in here run `op` with whatever the dictionary has under that name at the time."""
-    current = {op: getattr(Collectives, op)}
-    with mock.patch.object(Collectives, op, lambda *arguments: current[op](*arguments)):
-        yield current
 
 
 def workload(g: Any, op: str, nbytes: int) -> tuple[Callable[[], Any], Any]:
@@ -202,9 +194,10 @@ def workload(g: Any, op: str, nbytes: int) -> tuple[Callable[[], Any], Any]:
 def time_candidates(join: dict[str, Any], op: str, nbytes: int, calls: int) -> dict[str, list[Any]]:
     """When each call began and ended. The namespaces share one clock."""
     times: dict[str, list[Any]] = {}
-    with replaceable(op) as current, pgcomm.blocking.join(**join) as g:
-        for name, method in (CANDIDATES[op] | {CHOICE: current[op]}).items():
-            current[op], times[name] = method, []
+    for name, method in (CANDIDATES[op] | {CHOICE: getattr(Collectives, op)}).items():
+        # A group keeps the schedules that it has written, so each candidate gets its own.
+        with mock.patch.object(Collectives, op, method), pgcomm.blocking.join(**join, name=name) as g:
+            times[name] = []
             for _ in range(1 + calls):
                 call, expected = workload(g, op, nbytes)
                 g.barrier()

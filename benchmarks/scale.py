@@ -3,10 +3,10 @@
     python benchmarks/scale.py
     python benchmarks/scale.py --ranks 300,32x4 --op all_reduce
 
-The real algorithms run over the simulated links of tests/support/simulator.py. `32x4` is 32 hosts with four
-ranks each. A cell is "rounds / bytes / links". Bytes are the most that any rank sends or receives, and in
-brackets the most that any host sends to others, as multiples of the largest array. Links are those of the
-rank that has most.
+The real algorithms' schedules run in tests/support/simulator.py. `32x4` is 32 hosts with four ranks each.
+A cell is "rounds / bytes / links". Bytes are the most that any rank sends or receives, and in brackets the
+most that any host sends to others, as multiples of the largest array. Links are those of the rank that has
+most.
 
 small: 8 bytes, or 8 for each rank. medium: 2 MiB. large: 16 MiB, or 1 MiB for each rank if that is more
 (16 MiB always for broadcast and reduce).
