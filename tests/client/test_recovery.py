@@ -267,19 +267,21 @@ def test_a_commit_that_its_caller_never_hears_of_ends_the_membership(ranks):
     assert type(group[0].error()) is pgcomm.ExpelledError
 
 
-async def cancel_and_regroup_while_another_thread_drives(g):
-    if g.rank == 1:
-        with pytest.raises(pgcomm.PeerError, match="cancelled in barrier"):
-            await g.store.get("never")
-        return (await g.regroup()).generation
-    engine, barrier = g._engine, g.barrier()
-    while engine._driver.setdefault(None, "this test") != "this test":
-        await asyncio.sleep(0)
-    barrier.cancel()
-    regrouping = g.regroup()
-    del engine._driver[None]
-    return (await regrouping).generation
+async def cancel_and_regroup_while_another_thread_waits(g):
+    for _ in range(10):
+        if g.rank == 1:
+            with pytest.raises(pgcomm.PeerError, match="cancelled in barrier"):
+                await g.store.get("never")
+            g = await g.regroup()
+            continue
+        barrier = g.barrier()
+        waiting = asyncio.get_running_loop().run_in_executor(None, barrier.wait)
+        barrier.cancel()
+        g = await g.regroup()
+        with pytest.raises(asyncio.CancelledError):
+            await waiting
+    return g.generation
 
 
 def test_a_cancel_stays_the_cause_when_a_regroup_follows_at_once(ranks):
-    assert ranks(2).run(cancel_and_regroup_while_another_thread_drives) == [1, 1]
+    assert ranks(2).run(cancel_and_regroup_while_another_thread_waits) == [10, 10]

@@ -1,4 +1,4 @@
-"""A call that was accepted before takes a shortcut, which must let nothing through that is wrong."""
+"""The core keeps a plan for a call that it has accepted. No call that is wrong may find that plan."""
 
 import asyncio
 

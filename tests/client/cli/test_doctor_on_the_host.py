@@ -5,7 +5,7 @@ import sys
 import pytest
 
 import pgcomm
-from tests.client.cli.commands import PGCOMM, run
+from tests.client.cli.commands import PGCOMM, REPOSITORY, run
 
 NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
 
@@ -18,14 +18,25 @@ def test_it_runs_beside_a_job_of_the_same_name(url, job):
     assert "all_reduce     correct" in output
 
 
-@pytest.mark.parametrize(("usable", "verdict"), [(True, "available"), (False, "not available")])
-def test_it_says_whether_ranks_share_memory_in_a_python_without_memfd_create(url, usable, verdict):
-    program = f"""if True:
-        import os
-        vars(os).pop("memfd_create", None)
+def doctor_after(preparation, url):
+    return f"""if True:
+        import os, sys
+        sys.path.append({str(REPOSITORY)!r})
         from pgcomm import _cli
-        from pgcomm._transport import shm
-        shm.AVAILABLE = {usable}
-        raise SystemExit(_cli.main(["doctor", "--url", {url!r}]))
+        from tests.client import seccomp
+        {preparation}
+        print("status", _cli.main(["doctor", "--url", {url!r}]))
     """
-    assert f"Shared memory  {verdict}" in run(sys.executable, "-c", program, env=NO_GPU).stdout
+
+
+@pytest.mark.parametrize(
+    ("preparation", "verdicts"),
+    [
+        ("vars(os).pop('memfd_create', None)", ["Shared memory  available", "status 0"]),
+        ("seccomp.refuse('memfd_create')", ["memfd_create fails", "PGCOMM_TRANSPORT=tcp", "status 1"]),
+    ],
+    ids=["a Python without memfd_create", "a kernel that refuses it"],
+)
+def test_it_says_whether_ranks_can_share_memory(url, preparation, verdicts):
+    output = run(sys.executable, "-c", doctor_after(preparation, url), env=NO_GPU).stdout
+    assert all(verdict in output for verdict in verdicts), output
