@@ -1,12 +1,14 @@
 """Ranks that disagree all get an error that shows who passed what, and never wrong numbers."""
 
-import asyncio
 import os
+from unittest import mock
 
 import numpy as np
 import pytest
 
 import pgcomm
+import pgproto
+from pgcomm._native import core
 from tests.support.conformance import BFLOAT16
 from tests.support.logs import captured
 from tests.support.ranks import Ranks
@@ -106,26 +108,23 @@ def test_a_refused_call_uses_up_its_number(ranks):
         assert "refused there with ValueError" in str(error)
 
 
-async def two_tasks(g, own_channels):
-    async def reduce(name, value):
-        channel = g.channel(name) if own_channels else g
-        return (await channel.all_reduce(ones(1) * value))[0]
-
-    jobs = [("loss", 1), ("count", 100)][:: -1 if g.rank and own_channels else 1]
-    if g.rank:
-        await g.store.get("go")
-    with captured() as lines:
-        tasks = {name: asyncio.create_task(reduce(name, value)) for name, value in jobs}
-        await asyncio.sleep(0)  # on rank 0 both have now called, and neither can have finished
-        await g.store.set("go", b"")
-        return {name: await task for name, task in tasks.items()}, list(lines.queue)
+async def join_with_format(url, job, rank, link_format, version):
+    with (
+        mock.patch.object(core, "LINK_FORMAT", link_format),
+        mock.patch.object(pgproto, "__version__", version),
+    ):
+        await pgcomm.join(url, job=job, rank=rank, size=3)
 
 
-def test_tasks_in_opposite_orders_are_right_with_channels_and_warned_without(ranks):
-    group = ranks(2)
-    assert group.run(two_tasks, True) == [({"loss": 2, "count": 200}, [])] * 2
-    (warning,) = group.run(two_tasks, False)[0][1]
-    assert "two tasks" in warning and "group.channel(name)" in warning
+def test_ranks_whose_link_formats_differ_cannot_join(url, job, spawn):
+    group, ours = [spawn() for _ in range(3)], (core.LINK_FORMAT, pgcomm.__version__)
+    for rank, process in enumerate(group):
+        process.start(join_with_format, url, job, rank, *((99, "99.1") if rank == 1 else ours))
+    for process in group:
+        error = process.error()
+        assert type(error) is pgcomm.JoinError
+        for party in ("99 on rank(s) 1", "99.1 on rank(s) 1", *(f"{each} on rank(s) 0,2" for each in ours)):
+            assert party in str(error)
 
 
 async def join_and_log(url, job, rank):
