@@ -193,19 +193,24 @@ def ranks(options):
             )
 
 
-def torch(options, size=1000):
+def torch(options):
+    for size, rounds in ((1000, 8 * options.rounds), (2, 400 * options.rounds)):
+        beside_torch(size, rounds)
+
+
+def beside_torch(size, rounds):
     with daemon(durable=False) as ours, Server(PEERS, "bare") as bare, Server(PEERS, "torch") as stock:
         join_all(ours, size)
         for sock in stock.open(size):
             sock.sendall(bytes.fromhex("00cef7853c"))
         times = time_barriers(
-            4 * options.rounds,
+            rounds,
             pgserver=(group_barrier, ours.sockets),
             bare_server=(bare_barrier, bare.open(size)),
             tcpstore_add_and_wait=(torch_add_and_wait, stock.sockets),
             tcpstore_barrier=(torch_barrier, stock.sockets),
         )
-    print(f"A barrier of {size}, ms:", ", ".join(f"{name} {each:.1f}" for name, each in times.items()))
+    print(f"A barrier of {size}, ms:", ", ".join(f"{name} {each:.3g}" for name, each in times.items()))
 
 
 class Writer(asyncio.Protocol):

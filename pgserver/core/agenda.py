@@ -34,7 +34,18 @@ class Agenda:
     So its requests, its timers and its journal all wait for them, and each task seems to take one moment.
     """
 
-    __slots__ = ("__weakref__", "_all", "_due", "journal", "on_idle", "outbox", "tasks", "timers", "used")
+    __slots__ = (
+        "__weakref__",
+        "_all",
+        "active",
+        "due",
+        "journal",
+        "on_idle",
+        "outbox",
+        "tasks",
+        "timers",
+        "used",
+    )
 
     def __init__(self, agendas: "Agendas") -> None:
         self.tasks: deque[Steps[None]] = deque()
@@ -43,12 +54,13 @@ class Agenda:
         self.timers = Timers(agendas.clock, self._note_due)
         self.on_idle: Callable[[], object] | None = None  # called once, when the last task has ended
         self.used = 0.0  # seconds of its present turn, which the server counts
+        self.active = agendas.active
         self._all = agendas
-        self._due: list[Timer] = []
+        self.due: list[Timer] = []  # timers
 
     def send(self, peer: Peer, request_id: int, message: Message | None) -> None:
         self.outbox.append((peer, request_id, message))
-        self._all.active[self] = None
+        self.active[self] = None
 
     def run(self, task: Steps[None]) -> None:
         """Start it now, unless earlier tasks are left. A short one ends before this returns."""
@@ -56,7 +68,7 @@ class Agenda:
         if len(self.tasks) == 1:
             self.advance()
         if self.tasks:
-            self._all.active[self] = None
+            self.active[self] = None
 
     def call(self, action: Callable[[], object]) -> None:
         """The same for a function."""
@@ -79,16 +91,14 @@ class Agenda:
             action, self.on_idle = self.on_idle, None
             action()
 
-    def take_due_timers(self) -> Steps[None] | None:
+    def take_due_timers(self) -> Steps[None]:
         """A task that fires them."""
-        if not self._due:
-            return None
-        due, self._due = self._due, []
+        due, self.due = self.due, []
         return _calling([timer.fire for timer in due])
 
     def _note_due(self, timer: Timer) -> None:
-        self._due.append(timer)
-        self._all.active[self] = None
+        self.due.append(timer)
+        self.active[self] = None
 
     def _note_unsaved(self) -> None:
         self._all.unsaved[self] = None

@@ -89,36 +89,44 @@ class Daemon:
         request_id, message, size = frame
         session = self._connections.get(connection)
         if session is None:
-            self._greet(connection, request_id, message)
-            return
+            return self._greet(connection, request_id, message)
         session.heard = now
         if request_id in session.replies:
-            if (session, request_id) in self._withheld:
-                self._withheld[session, request_id] = connection
-            else:
-                session.send(session.replies[request_id], request_id)
-            return
+            return self._answer_again(session, request_id, connection)
         if request_id in session.waits:
             raise ProtocolError(f"request id {request_id} is in use")
         if isinstance(message, m.Unknown):
-            self._refuse(Request(session, request_id, False), self._unreadable(message))
-            return
-        if not request_id and type(message) not in _NOTICES:
+            return self._refuse(Request(session, request_id, False), self._unreadable(message))
+        kind = type(message)
+        if not request_id and kind not in _NOTICES:
             raise ProtocolError(f"{message.kind} needs a request id")
-        self.counters.requests[message.kind] += 1
-        request = Request(session, request_id, message.once and not session.local, size)
-        if type(message) in STORE_REQUESTS:
-            session.agenda.run(self._use_store(request, cast(m.StoreRequest, message)))
-            return
+        self.counters.requests[kind.kind] += 1
+        request = Request(session, request_id, kind.once, size)
+        if kind in STORE_REQUESTS:
+            return session.agenda.run(self._use_store(request, cast(m.StoreRequest, message)))
         try:
-            self._admit(request, message)
-            if (reply := self._handle(request, message)) is not None:
+            if kind.once:
+                if self.read_only is not None and kind is not m.DeleteJob:
+                    raise refusal(Code.LIMIT, self.read_only)
+                if session.quota.pending > self.limits.max_job_pending:
+                    session.quota.check_pending()
+            if handler := GROUP_REQUESTS.get(kind):
+                reply = handler(self._job_of(session), request, message)
+            else:
+                reply = self._handle(request, message)
+            if reply is not None:
                 request.answer(reply)
-            elif request_id in session.waits:
+            elif len(session.waits) > self.limits.max_waiters or not kind.once:
                 # A client's own waits on the store must not shut out those of its group.
                 self._admit_wait(request, 2 * self.limits.max_waiters, session.quota.check_pending)
         except Refusal as refused:
             self._refuse(request, refused.reply)
+
+    def _answer_again(self, session: Session, request_id: int, connection: Peer) -> None:
+        if (session, request_id) in self._withheld:
+            self._withheld[session, request_id] = connection
+        else:
+            session.send(session.replies[request_id], request_id)
 
     def heard(self, connection: Peer, now: float) -> None:
         """Part of a frame has moved. A client's heartbeats may be stuck behind it."""
@@ -249,12 +257,6 @@ class Daemon:
         what = f"the request has too {'many items' if message.excess == 'items' else 'much nesting'}"
         return m.Refused(Code.LIMIT.value, self.limits.exceeded(f"max_{message.excess}", what))
 
-    def _admit(self, request: Request, message: m.Message) -> None:
-        if message.once:
-            if self.read_only is not None and type(message) is not m.DeleteJob:
-                raise refusal(Code.LIMIT, self.read_only)
-            request.session.quota.check_pending()
-
     def _use_store(self, request: Request, message: m.StoreRequest) -> Steps[None]:
         session = request.session
         # Taken even by a full daemon. One makes room, and a cancelled pop has no caller to hear a refusal.
@@ -268,8 +270,7 @@ class Daemon:
                 session.quota.check_waits()
             store = self._job_of(session).store_for(request, message.scope)
             if (reply := (yield from store.handle(request, message))) is None:
-                if request.id in session.waits:
-                    self._admit_wait(request, self.limits.max_waiters, session.quota.check_waits)
+                self._admit_wait(request, self.limits.max_waiters, session.quota.check_waits)
             elif (deletes or puts_back) and self.read_only is not None:
                 # Output does not wait for full storage. Unanswered, the client asks again after a crash.
                 session.agenda.journal.when_durable(self._withhold(request, reply, session.agenda))
@@ -280,6 +281,8 @@ class Daemon:
 
     def _admit_wait(self, request: Request, most: int, check_quota: Callable[[], None]) -> None:
         session = request.session
+        if request.id not in session.waits:
+            return
         try:
             if len(session.waits) > most:
                 raise session.quota.over("max_waiters", "this client has too many requests waiting")
@@ -314,8 +317,6 @@ class Daemon:
 
     def _handle(self, request: Request, message: m.Message) -> m.Message | None:
         session = request.session
-        if type(message) in GROUP_REQUESTS:
-            return self._job_of(session).handle(request, message)
         match message:
             case m.Heartbeat():
                 return ALIVE

@@ -3,6 +3,7 @@
 from __future__ import annotations  # else each closure pays for its annotations
 
 import dataclasses
+import functools
 from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -16,7 +17,7 @@ from pgserver.core import verdicts
 from pgserver.core.agenda import Agenda, Steps
 from pgserver.core.member import Member, Outline, inquire
 from pgserver.core.refusal import Refusal, refusal, withdrawn
-from pgserver.core.session import Request
+from pgserver.core.session import Request, answer_all
 from pgserver.core.store import Store
 
 # How long a verdict waits for the ranks' reports, and for ranks that are late to a mismatch.
@@ -56,6 +57,7 @@ class Generation:
         self._faults: dict[Request, None] = {}
         self._posted: OrderedDict[int, int] = OrderedDict()  # a place -> the signature there, as hashes
         self._closers: OrderedDict[str, set[int]] = OrderedDict()  # lane -> the ranks that have closed it
+        self._counted = "", 0  # the last barrier's ranks, and how many they are
         self._judging = False
 
     def present(self) -> list[Member]:
@@ -107,31 +109,32 @@ class Generation:
         place = (message.lane, message.seq)
         gate = self._gates.get(place)
         if gate is None:
-            self._check_leavers(message)
-            if self.ending is not None:
-                raise Refusal(self.ending)
-            size = len(parse_ranges(message.ranks, len(self.members)))
-            gate = self._gates[place] = Gate(message, size, {})
-        if member in gate.arrivals:
+            if self.gone or self._closers:
+                self._check_leavers(message)
+                if self.ending is not None:
+                    raise Refusal(self.ending)
+            if message.ranks != self._counted[0]:
+                self._counted = message.ranks, len(parse_ranges(message.ranks, len(self.members)))
+            gate = self._gates[place] = Gate(message, self._counted[1], {})
+        arrivals = gate.arrivals
+        if member in arrivals:
             raise refusal(Code.INVALID, f"{member} has arrived at this barrier already")
-        if message != gate.first:
+        if message is not gate.first and message != gate.first:
             self._await_verdict(request)
             self._judge_mismatch(place)
             return
-        gate.arrivals[member] = request
-        if len(gate.arrivals) >= gate.size:
-            reply = self._owner.commit() if message.commit else m.Ok()
-            for arrival in self._gates.pop(place).arrivals.values():
-                arrival.answer(reply)
-            return
+        arrivals[member] = request
+        if len(arrivals) < gate.size:
+            request.wait(functools.partial(self._withdraw_arrival, place, gate, member))
+        else:
+            del self._gates[place]
+            answer_all(arrivals.values(), self._owner.commit() if message.commit else m.Ok())
 
-        def withdraw() -> Callable[[], m.Message]:
-            del gate.arrivals[member]
-            if not gate.arrivals:
-                del self._gates[place]
-            return withdrawn("the barrier is not complete")
-
-        request.wait(withdraw)
+    def _withdraw_arrival(self, place: verdicts.Place, gate: Gate, member: Member) -> Callable[[], m.Message]:
+        del gate.arrivals[member]
+        if not gate.arrivals:
+            del self._gates[place]
+        return withdrawn("the barrier is not complete")
 
     def compare(self, report: m.Report) -> None:
         """Catch what the ranks cannot see in each other's data, such as a barrier against an all-reduce."""

@@ -4,6 +4,7 @@ import logging
 import math
 import typing
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from pgproto import messages as m
@@ -26,7 +27,6 @@ log = logging.getLogger("pgserver")
 KEPT_ENDINGS = 32
 
 STORE_REQUESTS = frozenset(typing.get_args(m.StoreRequest))
-GROUP_REQUESTS = frozenset({m.Arrive, m.Join, m.Regroup, m.Lookup, m.Members, m.Fault, m.Report, m.Gone})
 
 
 @dataclass(slots=True)
@@ -104,30 +104,29 @@ class Job:
             generation.stores[name] = Store(self._context, self.agenda, self.quota, self._watchers, path)
         return generation.stores[name]
 
-    def handle(self, request: Request, message: m.Message) -> m.Message | None:
-        """One of `GROUP_REQUESTS`. Returns the reply, or None if the request waits or has been answered."""
-        match message:
-            case m.Arrive():
-                member, generation = self._in_generation(request, message.generation)
-                generation.arrive(request, member, message)
-            case m.Join():
-                self._join(request, message)
-            case m.Regroup():
-                group, member = self._seated(request)
-                group.regroup(request, member, message.generation)
-            case m.Lookup():
-                return self._in_generation(request, message.generation)[1].member(message.rank).join.endpoint
-            case m.Members():
-                members = self._in_generation(request, message.generation)[1].members
-                return m.Ok([(each.join.endpoint.host, each.join.endpoint.pid) for each in members])
-            case m.Fault():
-                member, generation = self._in_generation(request, message.generation)
-                generation.fault(request, member, message)
-            case m.Report():
-                self._report(request, message)
-            case m.Gone():
-                self.membership(request)[0].found_gone(message.listener)
-        return None
+    # Requests about groups. Each returns its reply, or None if it waits or has been answered
+
+    def _arrive(self, request: Request, message: m.Arrive) -> None:
+        member, generation = self._in_generation(request, message.generation)
+        generation.arrive(request, member, message)
+
+    def _regroup(self, request: Request, message: m.Regroup) -> None:
+        group, member = self._seated(request)
+        group.regroup(request, member, message.generation)
+
+    def _lookup(self, request: Request, message: m.Lookup) -> m.Endpoint:
+        return self._in_generation(request, message.generation)[1].member(message.rank).join.endpoint
+
+    def _list_members(self, request: Request, message: m.Members) -> m.Ok:
+        members = self._in_generation(request, message.generation)[1].members
+        return m.Ok([(each.join.endpoint.host, each.join.endpoint.pid) for each in members])
+
+    def _fault(self, request: Request, message: m.Fault) -> None:
+        member, generation = self._in_generation(request, message.generation)
+        generation.fault(request, member, message)
+
+    def _gone(self, request: Request, message: m.Gone) -> None:
+        self.membership(request)[0].found_gone(message.listener)
 
     def store_for(self, request: Request, scope: m.Scope | None) -> Store:
         if scope is None:
@@ -153,7 +152,9 @@ class Job:
         return group, member
 
     def _in_generation(self, request: Request, number: int) -> tuple[Member, Generation]:
-        group, member = self._seated(request)
+        group, member = self.members.get(request.session) or self._seated(request)
+        if member not in group.seated:
+            self._seated(request)  # which says why not
         generation = group.generation
         assert generation is not None
         if generation.number != number:
@@ -302,6 +303,18 @@ class Job:
         member.release()
         if member.fate is not None:
             self._journal.put(("fate", member.session.id), None)
+
+
+GROUP_REQUESTS: dict[type[m.Message], Callable[[Job, Request, typing.Any], m.Message | None]] = {
+    m.Arrive: Job._arrive,
+    m.Join: Job._join,
+    m.Regroup: Job._regroup,
+    m.Lookup: Job._lookup,
+    m.Members: Job._list_members,
+    m.Fault: Job._fault,
+    m.Report: Job._report,
+    m.Gone: Job._gone,
+}
 
 
 def _clear_out(session: Session, stores: list[Store]) -> Steps[None]:

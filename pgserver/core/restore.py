@@ -116,7 +116,8 @@ class _Restorer:
             session.lapsed, session.restored = lapsed, True
         for (session_id, request_id), (kind, fields) in self._tables["reply"].items():
             if session_id in self._roster.sessions:
-                self._roster.sessions[session_id].keep_reply(request_id, from_fields(m.KINDS[kind], fields))
+                session = self._roster.sessions[session_id]
+                session.keep_reply(request_id, from_fields(m.KINDS[kind], fields), session.agenda.journal)
             else:  # a crash came between the end of its session and its own
                 self._strays.append(msgpack.packb(("reply", session_id, request_id)))
 

@@ -1,6 +1,6 @@
 """A client as the daemon knows it, across any number of connections."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from pgproto.messages import Item, Message, Refused
 from pgserver.core.access import Rights
@@ -72,11 +72,11 @@ class Session:
     def save(self) -> None:
         self._journal.put(("session", self.id), (self.job, self.liveness, self.lapsed))
 
-    def keep_reply(self, request_id: int, reply: Message, journal: Journal | None = None) -> None:
+    def keep_reply(self, request_id: int, reply: Message, journal: Journal) -> None:
         """It is stored with the change that it reports, which may be in another job's `journal`."""
         self.replies[request_id] = reply
         self.quota.pending += _weight(reply)
-        (journal or self._journal).put(("reply", self.id, request_id), reply)
+        journal.put(("reply", self.id, request_id), reply)
 
     def forget_reply(self, request_id: int) -> None:
         if (reply := self.replies.pop(request_id, None)) is not None:
@@ -129,16 +129,29 @@ class Request:
             session.quota.pending += self.weight
 
     def answer(self, reply: Message) -> None:
-        if self.answered or not self.id:
-            return
-        self.answered = True
-        session = self.session
-        if session.waits.pop(self.id, None):
-            session.quota.pending -= self.weight
-            del self.withdraw  # it refers back to this request
-        if self.once and type(reply) is not Refused:  # a refusal changed nothing, so it can be asked again
-            session.keep_reply(self.id, reply)
-        session.send(reply, self.id)
+        answer_all((self,), reply)
+
+
+def answer_all(requests: Iterable[Request], reply: Message) -> None:
+    """One loop with no calls in it, since a barrier's last arrival waits for all of it."""
+    keeps, weight = type(reply) is not Refused, _weight(reply)  # a refusal changed nothing: ask again
+    for request in requests:
+        session, request_id = request.session, request.id
+        if request.answered or not request_id:
+            continue
+        request.answered = True
+        agenda, quota = session.agenda, session.quota
+        if session.waits.pop(request_id, None):
+            quota.pending -= request.weight
+            del request.withdraw  # it may refer back to this request
+        if request.once and keeps:
+            session.replies[request_id] = reply
+            quota.pending += weight
+            if agenda.journal.enabled:
+                agenda.journal.put(("reply", session.id, request_id), reply)
+        if session.connection is not None:
+            agenda.outbox.append((session.connection, request_id, reply))
+            agenda.active[agenda] = None
 
 
 def _weight(reply: Message) -> int:

@@ -1,6 +1,7 @@
 """One socket, whatever is spoken on it: TLS, taking turns, back-pressure, and waiting for commits."""
 
 import asyncio
+import os
 import ssl
 from collections import deque
 from collections.abc import Callable
@@ -177,9 +178,27 @@ class Connection(asyncio.Protocol):
         self._limits.add(self)
 
     def data_received(self, data: bytes) -> None:
+        """Also called with no bytes, when its turn has come."""
+        started = monotonic()
+        self._turn_ends = started + TURN
         self.moved += len(data)
         self._counters.bytes_received += len(data)
-        self._serve(data, monotonic())
+        conversation, left_over = self._conversation, 0
+        try:
+            if (conversation is None or self._tls is not None) and not self._closing:
+                data = self._unwrap(data)
+                conversation = self._conversation
+            if conversation is not None and not self._closing:
+                left_over = conversation.received(data)
+        except ProtocolError as error:
+            self._host.flush()
+            self.drop(error)
+        agenda, spent = self.agenda, monotonic() - started
+        agenda.used += spent
+        if agenda.used > TURN:
+            self._turns.overdrawn(agenda, spent)
+        if left_over or self._holding:
+            self._apply_back_pressure(left_over)
 
     def eof_received(self) -> bool:
         self._ended = True
@@ -200,25 +219,12 @@ class Connection(asyncio.Protocol):
             conversation.closed()
             self._host.flush()
 
-    def _serve(self, data: bytes, started: float) -> None:
-        self._turn_ends = started + TURN
-        conversation = self._conversation
-        try:
-            if (conversation is None or self._tls is not None) and not self._closing:
-                data = self._unwrap(data)
-                conversation = self._conversation
-            left_over = 0 if conversation is None or self._closing else conversation.received(data)
-        except ProtocolError as error:
-            left_over = 0
-            self._host.flush()
-            self.drop(error)
-        self._turns.charge(self.agenda, monotonic() - started)
-        if left_over or self._holding or self._paused:
-            pause = left_over >= LARGE and self.busy()
-            if pause != self._paused and not self._transport.is_closing():
-                self._paused = pause
-                self._transport.pause_reading() if pause else self._transport.resume_reading()
-            self._account()
+    def _apply_back_pressure(self, left_over: int) -> None:
+        pause = left_over >= LARGE and self.busy()
+        if pause != self._paused and not self._transport.is_closing():
+            self._paused = pause
+            self._transport.pause_reading() if pause else self._transport.resume_reading()
+        self._account()
 
     def _wait_for_turn(self) -> None:
         if not self._in_line:
@@ -233,7 +239,8 @@ class Connection(asyncio.Protocol):
                 self._queue += held.popleft()[1]
                 self._answered = True
             self._send(until=started + TURN)
-            self._serve(b"", started)
+            self.agenda.used += monotonic() - started
+            self.data_received(b"")
             if self._ended and not self._closing and not self.busy():
                 self.close()
         except BaseException:

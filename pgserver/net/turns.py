@@ -8,7 +8,10 @@ from time import monotonic
 
 from pgserver.core.agenda import Agenda, Steps
 
-TURN = 0.004  # how long one job may keep the others waiting
+TURN = 0.004  # how long a job with a line, or one connection, may keep the others waiting
+BURST = (
+    0.025  # the same for requests from many connections that come in one pass of the loop, as at a barrier
+)
 ROUND = 0.02  # after this much of turns, sockets are read again
 # A step that cannot be split, such as copying a large value, overruns its turn. A rest then lets the
 # others get through the several passes of the loop that one durable request takes.
@@ -18,9 +21,11 @@ REST = 0.025
 
 class Turns:
     def __init__(self, after_turn: Callable[[], object]) -> None:
-        self._after_turn = after_turn
         self.lines: dict[Agenda, deque[Callable[[], object]]] = {}  # a job that is here waits for its turn
+        self._after_turn = after_turn
         self._ready: deque[Agenda] = deque()
+        self._bursting: set[Agenda] = set()
+        self._overrun: set[Agenda] = set()
         self._round_due = False
         self._loop = asyncio.get_running_loop()
 
@@ -28,44 +33,56 @@ class Turns:
         """Call `action` in the job's turn, after its tasks and its earlier actions."""
         self._line(agenda).append(action)
 
-    def charge(self, agenda: Agenda, seconds: float) -> None:
-        agenda.used += seconds
-        if agenda.used > TURN:
+    def overdrawn(self, agenda: Agenda, last_step: float) -> None:
+        """Call after adding to `agenda.used`, if that is now over `TURN`."""
+        if last_step > LONG_STEP:
+            self._overrun.add(agenda)
+        if agenda.used > BURST:
             self._line(agenda)
+        elif agenda not in self._bursting:
+            self._bursting.add(agenda)
+            self._loop.call_soon(self._end_burst, agenda)
 
     def carry_out(self, agenda: Agenda) -> None:
         """Deliver its output and do its tasks, as far as its turn allows."""
         if agenda not in self.lines:
             self._work_off(agenda)
-        if timers := agenda.take_due_timers():
+        if agenda.due:
             # Behind the job's requests that wait, since those may be the answers that a timeout is for.
-            self.wait(agenda, partial(self._run, agenda, timers))
+            self.wait(agenda, partial(self._fire, agenda, agenda.take_due_timers()))
 
     def clear(self) -> None:
         self.lines.clear()
         self._ready.clear()
+        self._overrun.clear()
 
-    def _run(self, agenda: Agenda, task: Steps[None]) -> None:
-        started = monotonic()
-        agenda.run(task)
-        self.charge(agenda, monotonic() - started)
-        self.carry_out(agenda)
+    def _end_burst(self, agenda: Agenda) -> None:
+        self._bursting.discard(agenda)
+        agenda.used = 0.0
+
+    def _fire(self, agenda: Agenda, timers: Steps[None]) -> None:
+        agenda.tasks.append(timers)
+        self._work_off(agenda)
 
     def _work_off(self, agenda: Agenda) -> None:
         outbox, tasks, started = agenda.outbox, agenda.tasks, monotonic()
         ends, now = started + TURN, started
         try:
-            while now < ends and (outbox or tasks):
+            while now < ends:
                 if outbox:
                     peer, request_id, message = outbox.popleft()
                     peer.deliver(request_id, message)
-                else:
+                elif tasks:
                     agenda.advance()
+                else:
+                    break
                 now = monotonic()
         finally:
-            agenda.used += now - started
-            if outbox or tasks or agenda.used > TURN:
+            if outbox or tasks:
                 self._line(agenda)
+            agenda.used += now - started
+            if agenda.used > TURN:
+                self.overdrawn(agenda, now - started)
 
     def _line(self, agenda: Agenda) -> deque[Callable[[], object]]:
         if (line := self.lines.get(agenda)) is None:
@@ -91,16 +108,16 @@ class Turns:
                 self._loop.call_soon(self._round)
 
     def _turn(self, agenda: Agenda) -> None:
-        used, agenda.used = agenda.used, 0.0
         if agenda not in self.lines:  # cleared while it rested
             return
-        if used > LONG_STEP:
+        if agenda in self._overrun:
+            self._overrun.remove(agenda)
             self._loop.call_later(REST, self._enter, agenda)
             return
-        line = self.lines.pop(agenda)
+        line, agenda.used = self.lines.pop(agenda), 0.0
         try:
             self._work_off(agenda)
-            while line and agenda not in self.lines:
+            while line and agenda not in self.lines and agenda.used <= TURN:
                 line.popleft()()
         finally:
             if line:

@@ -10,6 +10,8 @@ from pgserver.server import Server
 
 
 class Service(ABC):
+    """It is given the server, and hands its conversations only the part of it that they need."""
+
     first_bytes: ClassVar[bytes]
     """A connection to the main port that opens with one of these is this service's."""
 

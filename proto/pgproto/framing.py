@@ -1,7 +1,9 @@
 """The preamble and the frames that follow it."""
 
 import dataclasses
+import functools
 import itertools
+import re
 import struct
 import threading
 from collections.abc import Iterator
@@ -11,9 +13,9 @@ import msgpack
 
 from pgproto.errors import ProtocolError
 from pgproto.limits import FRAME_OVERHEAD
-from pgproto.messages import KINDS, Excess, Message, StoreRequest, Unknown
+from pgproto.messages import KINDS, Arrive, Excess, Message, StoreRequest, Unknown
 from pgproto.schema import from_fields, to_fields
-from pgproto.shape import Bounds, excess, plainly_within
+from pgproto.shape import Body, Bounds, excess, plainly_within
 
 MAGIC = b"\xc1PGC"
 OLDEST_VERSION = 1
@@ -21,9 +23,13 @@ NEWEST_VERSION = 1
 
 _PREAMBLE = struct.Struct(">4sHH")
 _LENGTH = struct.Struct(">I")
+_unpack_length = _LENGTH.unpack_from
 _BIN32 = struct.Struct(">BI")
 _MAY_BE_LARGE = frozenset(request.kind for request in get_args(StoreRequest))
 _NOT_MSGPACK = (ValueError, TypeError, OverflowError, msgpack.UnpackException)
+_ARRIVE: bytes = msgpack.packb((Arrive.kind, None, None))[:-2]  # what such a frame has before its id
+_ID = re.compile(rb"([\0-\x7f])|\xcc(.)|\xcd(..)|\xce(....)", re.DOTALL)
+_last_arrival: tuple[bytes, Message | Unknown] = (b"\xc1", Unknown(""))
 
 PREAMBLE = _PREAMBLE.pack(MAGIC, OLDEST_VERSION, NEWEST_VERSION)
 NO_LIMIT = 2**32 - 1
@@ -34,6 +40,9 @@ class Frame(NamedTuple):
     id: int  # 0 for a notice or an event, which has no reply
     message: Message | Unknown
     size: int = 0
+
+
+_new_frame = functools.partial(tuple.__new__, Frame)  # a third of the time of `Frame()`
 
 
 class _Packers(threading.local):
@@ -93,7 +102,7 @@ class Decoder:
     With `bounds`, a frame that is beyond them comes as `Unknown`, and a large one takes several calls.
     """
 
-    __slots__ = ("_bounds", "_buffer", "buffered", "max_frame", "version", "working")
+    __slots__ = ("_bounds", "_buffer", "_start", "buffered", "max_frame", "version", "working")
 
     def __init__(self, max_frame: int, bounds: Bounds | None = None) -> None:
         self._bounds = bounds
@@ -101,36 +110,44 @@ class Decoder:
         self.version: int | None = None
         self.buffered = 0
         self.working: Iterator[Frame | None] | None = None  # set while a frame needs more calls, not bytes
-        self._buffer = bytearray()
+        self._buffer: bytes | bytearray = b""  # as it was fed, until more is fed before it is used up
+        self._start = 0
 
     def feed(self, data: bytes) -> None:
-        self._buffer += data
+        if not self.buffered:
+            self._buffer, self._start = bytes(data), 0
+        elif isinstance(self._buffer, bytearray):
+            del self._buffer[: self._start]
+            self._buffer += data
+            self._start = 0
+        elif data:
+            self._buffer, self._start = bytearray(self._buffer[self._start :]) + data, 0
         self.buffered += len(data)
 
     def next_frame(self) -> Frame | None:
         """The next whole frame, if there is one yet. Raises ProtocolError."""
         if self.working is None:
-            buffer = self._buffer
-            if (self.version is None and not self._read_preamble()) or len(buffer) < _LENGTH.size:
+            if (self.version is None and not self._read_preamble()) or self.buffered < 4:
                 return None
-            (length,) = _LENGTH.unpack_from(buffer)
+            buffer, start = self._buffer, self._start + 4
+            (length,) = _unpack_length(buffer, start - 4)
             if length > self.max_frame:
                 raise ProtocolError(f"a frame of {length} bytes is over the limit of {self.max_frame}")
-            end = _LENGTH.size + length
-            if len(buffer) < end:
+            if self.buffered < 4 + length:
                 return None
-            body: bytearray | memoryview
-            if length < LARGE:
-                body = buffer[_LENGTH.size : end]
-                del buffer[:end]
-            else:
-                body, self._buffer = memoryview(buffer)[_LENGTH.size : end], buffer[end:]
-            if self._bounds is None or plainly_within(body, self._bounds):
-                self.buffered -= end
+            end = self._start = start + length
+            body: Body = buffer[start:end] if length < LARGE else memoryview(buffer)[start:end]
+            if length >= LARGE or end == len(buffer):
+                self._buffer, self._start = buffer[end:], 0
+            if self._bounds is None:
+                self.buffered -= 4 + length
                 return _frame(_unpack(body), length)
+            if frame := _read_small(body, self._bounds):
+                self.buffered -= 4 + length
+                return frame
             self.working = _read_in_steps(body, self._bounds)
         if frame := next(self.working):
-            self.working, self.buffered = None, len(self._buffer)
+            self.working, self.buffered = None, len(self._buffer) - self._start
         return frame
 
     def _read_preamble(self) -> bool:
@@ -147,12 +164,32 @@ class Decoder:
                 f"{OLDEST_VERSION} to {NEWEST_VERSION}: upgrade the older one"
             )
         self.version = version
-        del self._buffer[: _PREAMBLE.size]
+        self._start = _PREAMBLE.size
         self.buffered -= _PREAMBLE.size
         return True
 
 
-def _read_in_steps(body: bytearray | memoryview, bounds: Bounds) -> Iterator[Frame | None]:
+def _read_small(body: Body, bounds: Bounds) -> Frame | None:
+    """None if it has to be measured first.
+
+    All ranks send a barrier in the same bytes but for the id, so they share the message that was read last.
+    """
+    global _last_arrival
+    if type(body) is bytes and body.startswith(_ARRIVE):
+        fields, message = _last_arrival
+        if body.endswith(fields) and (
+            request_id := _ID.fullmatch(body, len(_ARRIVE), len(body) - len(fields))
+        ):
+            return _new_frame((int.from_bytes(request_id[request_id.lastindex or 0]), message, len(body)))
+    if not plainly_within(body, bounds):
+        return None
+    frame = _frame(_unpack(body), len(body))
+    if type(body) is bytes and body.startswith(_ARRIVE) and (request_id := _ID.match(body, len(_ARRIVE))):
+        _last_arrival = body[request_id.end() :], frame.message
+    return frame
+
+
+def _read_in_steps(body: Body, bounds: Bounds) -> Iterator[Frame | None]:
     length = len(body)
     if length > FRAME_OVERHEAD and _head(body)[0] not in _MAY_BE_LARGE:
         too_much: Excess | None = "size"
@@ -167,7 +204,7 @@ def _read_in_steps(body: bytearray | memoryview, bounds: Bounds) -> Iterator[Fra
     yield _frame(parts, length)
 
 
-def _unpack(body: bytearray | memoryview) -> object:
+def _unpack(body: Body) -> object:
     try:
         return msgpack.unpackb(body)
     except _NOT_MSGPACK as error:
@@ -181,10 +218,10 @@ def _frame(parts: object, length: int) -> Frame:
     if type(kind) is not str or type(request_id) is not int or request_id < 0:
         raise ProtocolError("a frame's kind must be a string and its id an unsigned integer")
     known = KINDS.get(kind)
-    return Frame(request_id, Unknown(kind) if known is None else from_fields(known, fields), length)
+    return _new_frame((request_id, Unknown(kind) if known is None else from_fields(known, fields), length))
 
 
-def _head(body: bytearray | memoryview) -> tuple[str, int]:
+def _head(body: Body) -> tuple[str, int]:
     """The kind and the id, without reading the fields."""
     unpacker = msgpack.Unpacker(max_buffer_size=128)
     unpacker.feed(bytes(body[:128]))

@@ -34,21 +34,8 @@ def from_fields(kind: type[T], fields: Any) -> T:
     """Build a record from a decoded map. Unknown fields are skipped: a later release may add some."""
     if type(fields) is not dict:
         raise ProtocolError(f"{kind.__name__} must be a map, not {type(fields).__name__}")
-    readers = _readers(kind)  # type: ignore[arg-type]
-    values = {}
-    for name, value in fields.items():
-        reader = readers.get(name)
-        if reader is type(value):
-            values[name] = value
-        elif reader is not None:
-            try:
-                values[name] = _exactly(reader, value) if isinstance(reader, type) else reader(value)
-            except ProtocolError as error:
-                raise ProtocolError(f"{kind.__name__}.{name}: {error}") from None
-    try:
-        return kind(**values)
-    except TypeError as error:
-        raise ProtocolError(str(error)) from None
+    record: T = _builder(kind)(fields)  # type: ignore[arg-type]
+    return record
 
 
 @functools.cache
@@ -60,11 +47,35 @@ def _defaults(kind: type) -> list[tuple[str, Any]]:
 
 
 @functools.cache
-def _readers(kind: type) -> dict[str, Reader]:
-    """A field of a plain type has that type in place of a reader, which saves a call."""
-    hints = typing.get_type_hints(kind)
-    types_ = {field.name: hints[field.name] for field in dataclasses.fields(kind)}
-    return {name: hint if hint in _PLAIN else _reader(hint) for name, hint in types_.items()}
+def _builder(kind: type) -> Reader:
+    """Written out field by field, as `dataclasses` writes `__init__`: a loop takes twice as long."""
+    hints, arguments = typing.get_type_hints(kind), []
+    names: dict[str, Any] = {"kind": kind, "absent": dataclasses.MISSING}
+    for field in dataclasses.fields(kind):
+        name, hint = field.name, hints[field.name]
+        names[f"read_{name}"] = _field_reader(kind, field, _reader(hint))
+        names[f"default_{name}"] = field.default
+        argument = f"read_{name}(value)"
+        if field.default is not dataclasses.MISSING:
+            argument = f"default_{name} if value is absent else {argument}"
+        plain = hint.__name__ if hint in _PLAIN else None
+        arguments.append(f"value if type(value := fields.get({name!r}, absent)) is {plain} else {argument}")
+    builder: Reader = eval(f"lambda fields: kind({', '.join(arguments)})", names)
+    return builder
+
+
+def _field_reader(kind: type, field: dataclasses.Field[Any], reader: Reader) -> Reader:
+    def read(value: Any) -> Any:
+        try:
+            if value is not dataclasses.MISSING:
+                return reader(value)
+            if callable(field.default_factory):
+                return field.default_factory()
+            raise ProtocolError("it is missing")
+        except ProtocolError as error:
+            raise ProtocolError(f"{kind.__name__}.{field.name}: {error}") from None
+
+    return read
 
 
 def _reader(annotation: Any) -> Reader:

@@ -22,12 +22,15 @@ _SCALARS = {
 }
 
 
+Body = bytes | bytearray | memoryview
+
+
 class Bounds(NamedTuple):
     nesting: int
     items: int
 
 
-def plainly_within(body: bytearray | memoryview, bounds: Bounds) -> bool:
+def plainly_within(body: Body, bounds: Bounds) -> bool:
     """Whether it has too few bytes that could begin a container to need measuring."""
     size = len(body)
     return (
@@ -37,7 +40,7 @@ def plainly_within(body: bytearray | memoryview, bounds: Bounds) -> bool:
     )
 
 
-def excess(body: bytearray | memoryview, bounds: Bounds) -> Generator[None, None, Excess | None]:
+def excess(body: Body, bounds: Bounds) -> Generator[None, None, Excess | None]:
     """Returns the bound that `body` is over, if any. Raises ProtocolError if it is cut short."""
     size, until_pause = len(body), _AT_ONCE
     position, items, left = 0, 1, 1

@@ -136,3 +136,14 @@ def test_only_a_request_to_a_store_may_be_large():
     large = "x" * 2**21
     stream = PREAMBLE + encode(2, m.Fault(0, "peer", large)) + encode(3, m.Peek(large))
     assert decode(stream) == [m.Unknown("fault", "size"), m.Peek(large)]
+
+
+def test_arrivals_that_differ_in_anything_but_their_id_are_told_apart():
+    ids = [1, 127, 128, 255, 256, 2**16, 2**32 - 1, 2**32, 10]
+    arrivals = [m.Arrive(0, "", 1, "0-1"), m.Arrive(1, "", 1, "0-1"), m.Arrive(0, "", 1, "0-1", "label")]
+    sent = [(request, arrival) for arrival in arrivals * 2 for request in ids]
+    decoder = Decoder(NO_LIMIT, Bounds(32, 1000))
+    decoder.feed(PREAMBLE + b"".join(encode(*each) for each in sent))
+    assert [frame[:2] for frame in iter(decoder.next_frame, None)] == sent
+    with pytest.raises(ProtocolError, match="unsigned"):
+        decode(PREAMBLE + encode(-1, arrivals[-1]))

@@ -67,8 +67,8 @@ class World:
         while active or self._write():
             while active:
                 agenda, _ = active.popitem()
-                if timers := agenda.take_due_timers():
-                    agenda.run(timers)
+                if agenda.due:
+                    agenda.run(agenda.take_due_timers())
                 while agenda.tasks:
                     agenda.advance()
                 while agenda.outbox and not agenda.tasks:

@@ -14,15 +14,31 @@ import pgproto
 from pgproto.errors import Cause, Code
 from pgserver.core.activity import Activity, Phase, State
 from pgserver.protocols.http.exchange import Response
-from pgserver.server import Server
+from typing import Protocol
+from pgserver.core.counters import Counters
+from pgserver.net.connection_limits import ConnectionLimits
+from pgserver.protocols.local import Core
 
 _CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 _REFUSALS = set(Code) - {Code.WITHDRAWN}
 _ENDINGS = set(Cause) - {Cause.EXPELLED}
 
 
+class Observed(Core, Protocol):
+    """What metrics and health probes read off the server."""
+
+    connections: ConnectionLimits
+    counters: Counters
+
+    @property
+    def serving(self) -> bool: ...
+
+    @property
+    def trouble(self) -> str | None: ...
+
+
 class Metrics(Collector):
-    def __init__(self, server: Server) -> None:
+    def __init__(self, server: Observed) -> None:
         self._server = server
         self._registry = CollectorRegistry()
         self._registry.register(self)

@@ -9,14 +9,15 @@ from pgproto import messages as m
 from pgproto.errors import Code
 from pgproto.schema import Ranks
 from pgproto.text import is_ranges
-from pgserver.core.access import OWNER_ONLY, Rights
+from pgserver.core.access import OWNER_ONLY, Access, Rights
 from pgserver.core.refusal import Refusal
 from pgserver.net.connection import Connection
 from pgserver.protocols.http.conversation import HttpConversation, Route
 from pgserver.protocols.http.exchange import HttpError, Request, Response
-from pgserver.protocols.http.metrics import Metrics
+from pgserver.protocols.http.metrics import Metrics, Observed
 from pgserver.protocols.local import LocalSession
-from pgserver.server import Server
+import ssl
+from typing import Protocol
 
 _FILES = {
     "/": ("index.html", "text/html; charset=utf-8"),
@@ -27,8 +28,16 @@ _FILES = {
 _STATUS_PARAMETERS = ("job", "ranks", "stacks")
 
 
+class Host(Observed, Protocol):
+    """What else the routes need, to say who may use them."""
+
+    access: Access
+    public: bool
+    tls: ssl.SSLContext | None
+
+
 class Site:
-    def __init__(self, server: Server) -> None:
+    def __init__(self, server: Host) -> None:
         self._server = server
         self._metrics = Metrics(server)
         folder = resources.files("pgserver.protocols.http") / "static"
