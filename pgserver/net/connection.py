@@ -1,7 +1,6 @@
 """One socket, whatever is spoken on it: TLS, taking turns, back-pressure, and waiting for commits."""
 
 import asyncio
-import os
 import ssl
 from collections import deque
 from collections.abc import Callable

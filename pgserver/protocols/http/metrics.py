@@ -5,6 +5,7 @@ No label holds anything that a client chose, so the number of series is bounded.
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
+from typing import Protocol
 
 from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, InfoMetricFamily, Metric
@@ -13,10 +14,9 @@ from prometheus_client.registry import Collector
 import pgproto
 from pgproto.errors import Cause, Code
 from pgserver.core.activity import Activity, Phase, State
-from pgserver.protocols.http.exchange import Response
-from typing import Protocol
 from pgserver.core.counters import Counters
 from pgserver.net.connection_limits import ConnectionLimits
+from pgserver.protocols.http.exchange import Response
 from pgserver.protocols.local import Core
 
 _CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"

@@ -2,8 +2,10 @@
 
 import ipaddress
 import json
+import ssl
 from http import HTTPStatus
 from importlib import resources
+from typing import Protocol
 
 from pgproto import messages as m
 from pgproto.errors import Code
@@ -16,8 +18,6 @@ from pgserver.protocols.http.conversation import HttpConversation, Route
 from pgserver.protocols.http.exchange import HttpError, Request, Response
 from pgserver.protocols.http.metrics import Metrics, Observed
 from pgserver.protocols.local import LocalSession
-import ssl
-from typing import Protocol
 
 _FILES = {
     "/": ("index.html", "text/html; charset=utf-8"),
