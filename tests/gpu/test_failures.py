@@ -159,7 +159,7 @@ async def abort_before_the_peer_hears(g, messages):
         await work.queued(0)
         await g.barrier()
         if g.rank == 0:
-            g._gpu_backend()._devices.abort()
+            g._scope._gpus.devices.abort()
             await g.store.get("garbage seen")
             work.cancel()
             with pytest.raises(asyncio.CancelledError):
