@@ -174,31 +174,31 @@ def on_host(value: Any) -> Array | None:
     return Array(data, element_of(data.dtype), value)
 
 
-def describe(value: Any) -> tuple[int, int, object, object] | None:
+_kinds: dict[object, object] = {}
+
+
+def describe(value: Any) -> tuple[int, int, object, Shape, object] | None:
     """For the core, which reads only NumPy's arrays itself. None unless it is contiguous and on the host.
 
-    Its address, its bytes, all else that checking it depends on, and what keeps its memory.
+    Its address, its bytes, a lasting object that stands for all else that checking it depends on, its
+    shape, and what keeps its memory.
     """
     try:
         torch = sys.modules.get("torch")
-        if torch and type(value) in (torch.Tensor, torch.nn.Parameter):
-            if not value.is_cpu or not value.is_contiguous() or value.is_conj() or value.is_neg():
+        if torch and (type(value) is torch.Tensor or type(value) is torch.nn.Parameter):
+            dtype, storage = value.dtype, value.untyped_storage()
+            if (
+                not (value.is_cpu and value.is_contiguous())
+                or value.is_neg()
+                or (dtype.is_complex and value.is_conj())
+            ):
                 return None
-            storage = value.untyped_storage()
-            kind = (value.dtype, value.shape)
-            return (
-                (value.data_ptr(), value.nbytes, kind, storage)
-                if storage.data_ptr() or not value.nbytes
-                else None
-            )
+            described = value.data_ptr(), value.nbytes, dtype, value.shape, storage
+            return described if not described[1] or storage.data_ptr() else None
         if (array := on_host(value)) is None or not (data := array.data).flags.c_contiguous:
             return None
-        return (
-            address_of(data),
-            data.nbytes,
-            (type(value), data.dtype, data.shape, data.flags.writeable),
-            data,
-        )
+        kind = (type(value), data.dtype, data.flags.writeable)
+        return address_of(data), data.nbytes, _kinds.setdefault(kind, kind), data.shape, data
     except Exception:  # the full checks will say what is wrong
         return None
 

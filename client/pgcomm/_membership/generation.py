@@ -65,7 +65,9 @@ class Generation:
         )
         self.released = asyncio.Event()  # it is over, and nothing is pending
         self.on_end: list[Callable[[], object]] = []  # called on the background thread, as soon as it is over
-        self.freeing: list[Callable[[], Awaitable[object]]] = []  # awaited after that; each is bounded
+        self.freeing: list[Callable[[], Awaitable[object]]] = [
+            self.link_manager.closed
+        ]  # after that; bounded
         self.left_in_order = False  # this rank closed the group, healthy and with nothing pending
         self._fault: Request | None = None
         self._ended = False
@@ -150,7 +152,7 @@ class Generation:
         for hook in self.on_end:
             hook()
         self.reports.stop()
-        self.link_manager.close()
+        self.link_manager.close(patiently=self.left_in_order)
         self.engine.stop(self._release)
 
     def blame_self(self, error: BaseException) -> None:

@@ -18,7 +18,7 @@ _Copies = tuple[tuple[Any, Any, bool], ...]  # NumPy arrays: source and target; 
 def configure(
     operation_class: type[Operation],
     ndarray: type,
-    describe: Callable[[Any], tuple[int, int, object, object] | None],
+    describe: Callable[[Any], tuple[int, int, object, tuple[int, ...], object] | None],
     running_loop: Callable[[], Any],
     current_task: Callable[[Any], Any],
     origin_of: Callable[[Any], int],

@@ -22,6 +22,7 @@ from pgproto.text import ranges
 T = TypeVar("T")
 
 ANY_PEER = -1
+MOMENT = 20e-6
 
 
 class Driver(Protocol):
@@ -132,6 +133,8 @@ class Operation(core.Operation, Work[T]):
     ) -> Steps[None]:
         """For a body. After a failure it never returns."""
         awaited = (self,) if self.load(schedule, buffers, before, after) else ELSEWHERE
+        if not self.paused:
+            self.drive(monotonic() + MOMENT)  # a small exchange then ends within the call
         while not (awaited and self.paused):
             yield awaited
         if self.doubtful_origins:

@@ -3,11 +3,13 @@
 import asyncio
 import contextlib
 import errno
+import fcntl
 import hashlib
 import hmac
 import os
 import socket
 import struct
+import termios
 from collections.abc import Awaitable, Callable, Iterable
 from typing import NamedTuple
 
@@ -67,6 +69,7 @@ class LinkManager:
         self._dials: dict[Key, asyncio.Task[None]] = {}
         self._endpoints: dict[int, m.Endpoint] = {}
         self._retired: set[bytes] = set()
+        self._closing: set[asyncio.Task[None]] = set()
         self._closed = False
 
     def add(self, lane: Lane) -> None:
@@ -105,13 +108,17 @@ class LinkManager:
             lane.free()
             for links in (_id_of(lane, False), _id_of(lane, True)):
                 self._retired.add(links)
-                self._drop(links)
+                self._drop(links, patiently=True)
 
-    def close(self) -> None:
-        """The engine has halted."""
+    def close(self, patiently: bool) -> None:
+        """The engine has halted. If this rank leaves in good order, what it has sent must still arrive."""
         self._closed = True
         for links in {*self._lanes, *self._links}:
-            self._drop(links)
+            self._drop(links, patiently)
+
+    async def closed(self) -> None:
+        if self._closing:
+            await asyncio.wait(self._closing)
 
     async def unreachable(self, peer: int) -> str | None:
         """Why a new connection to `peer` cannot be made, if it cannot."""
@@ -173,7 +180,7 @@ class LinkManager:
                 if opened.segment >= 0:
                     os.close(opened.segment)
 
-    def _drop(self, links: bytes) -> None:
+    def _drop(self, links: bytes, patiently: bool) -> None:
         self._lanes.pop(links, None)
         for key, dial in self._dials.items():
             if key[0] == links:
@@ -181,11 +188,13 @@ class LinkManager:
         for sock, segment, _ in self._links.pop(links, {}).values():
             if segment >= 0:
                 os.close(segment)
-            # Closing with input unread would reset a TCP connection, and discard what is still to be sent.
-            with sock, contextlib.suppress(OSError):
-                for _turn in range(64):
-                    if not sock.recv(2**18):
-                        break
+            if patiently and sock.family != socket.AF_UNIX:
+                closing = self._background.spawn(_close_when_sent(sock, self._listener.timeout))
+                self._closing.add(closing)
+                closing.add_done_callback(self._closing.discard)
+                closing.add_done_callback(lambda _, sock=sock: sock.close())  # type: ignore[misc]
+            else:
+                sock.close()
 
     def _proof(self, role: bytes, nonce: bytes, dialled_by: Key) -> bytes:
         links, rank = dialled_by
@@ -247,6 +256,20 @@ class LinkManager:
             f"cannot connect to {where}: {sockets.describe(error)}. "
             "Check the firewall, or set PGCOMM_ADVERTISE there to an address that its peers can reach"
         )
+
+
+async def _close_when_sent(sock: socket.socket, timeout: float) -> None:
+    """Input at a closed socket resets the connection, which discards what the peer has not acknowledged."""
+    with contextlib.suppress(OSError):
+        async with asyncio.timeout(timeout):
+            while True:
+                with contextlib.suppress(BlockingIOError):
+                    while sock.recv(2**18):
+                        await asyncio.sleep(0)
+                    return
+                if not any(fcntl.ioctl(sock, termios.TIOCOUTQ, bytes(4))):
+                    return
+                await asyncio.sleep(0.002)
 
 
 def _id_of(lane: Lane, messages: bool) -> bytes:

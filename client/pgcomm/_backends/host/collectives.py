@@ -117,16 +117,17 @@ class Collectives:
 
     def broadcast(self, s: Schedule, arrays: Sequence[Span], root: int) -> None:
         nbytes, everyone = sum(data.length for data in arrays), self.topology.everyone
-        # The root of two need not hear from its peer before it sends: its own stamp is all that is missing.
-        hears_last = self.size == 2 and root == self.rank
-        if not hears_last:
+        direct = self._direct and (self.topology.one_machine or len(arrays) == 1)
+        # The root of two need not hear from its peer before it sends: the peer lacks no other stamp.
+        at_once = direct and self.size == 2
+        if not at_once:
             algorithms.report_up(s, everyone.binomial_tree(root))
-        if self._direct and (self.topology.one_machine or len(arrays) == 1):
+        if direct:
             algorithms.direct_broadcast(s, everyone, root, arrays or [NOTHING])
         else:
             algorithms.packed_broadcast(s, self._tree(root, nbytes), arrays)
-        if hears_last:
-            algorithms.report_up(s, everyone.binomial_tree(root))
+        if at_once:
+            s.also(receive(1 - root, NOTHING) if root == self.rank else send(root, NOTHING))
 
     def all_gather(self, s: Schedule, source: Span, rows: Blocks) -> None:
         """Listed rows may differ in size."""
@@ -143,7 +144,7 @@ class Collectives:
             algorithms.doubling_all_gather(s, team, blocks)
         else:
             self._gather_blocks(s, team, blocks)
-        s.rounds[-1].strands.append([own])
+        s.also(own)
 
     def gather(self, s: Schedule, source: Span, rows: Span, root: int) -> None:
         here = root == self.rank

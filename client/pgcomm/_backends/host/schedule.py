@@ -131,6 +131,10 @@ class Schedule:
         if steps:
             self.together(steps)
 
+    def also(self, step: Step) -> None:
+        """Beside the last round."""
+        self.rounds[-1].strands.append([step])
+
     def scratch(self, length: int, number: Number = BYTE) -> Span:
         """Memory of the run's own. Inside `pieces` it lasts for one piece."""
         span = Span(SCRATCH_BUFFER, length, number, self._scratch)

@@ -20,17 +20,13 @@ _FIELD = "calling task"
 def compare_tasks(operation: Operation[Any], all_gather: Callable[[Any], Steps[list[Any]]]) -> Steps[None]:
     """All ranks do this in the same operation, and come to the same conclusion."""
     lane, task, origins = operation.lane, operation.task, operation.doubtful_origins
-    process = [socket.gethostname(), os.getpid()]
-    callers = yield from all_gather(
-        task and [function_of(task), describe_site(*operation.site), process, id(task)]
-    )
-    # Ranks may also be tasks of one process.
-    taken = {each[3] for each in callers if each and each[2] == process}
-    running = (
-        {function_of(each) for each in asyncio.all_tasks(task.get_loop()) if id(each) not in taken}
-        if task
-        else set()
-    )
+    loop = task and [socket.gethostname(), os.getpid(), id(task.get_loop())]
+    callers = yield from all_gather(task and [function_of(task), describe_site(*operation.site), loop])
+    others = asyncio.all_tasks(task.get_loop()) if task else set()
+    if sum(each is not None and each[2] == loop for each in callers) > 1:
+        # Ranks that share a loop cannot tell their tasks from each other's, until those call.
+        others = {each.task for each in lane.driver.core.pending() if each.lane is lane and each.task}
+    running = set(map(function_of, others))
     first_rank = {each[0]: rank for rank, each in reversed(list(enumerate(callers))) if each}
     rivals = yield from all_gather(sorted(running.intersection(first_rank)))
     claims = {(each[0], rival): rank for rank, each in enumerate(callers) for rival in rivals[rank]}

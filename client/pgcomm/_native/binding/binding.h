@@ -37,6 +37,12 @@ typedef struct {
     Py_buffer clock;
 } Engine;
 
+struct caller {
+    PyObject *loop, *task; /* the second is a weak reference */
+    unsigned long thread;
+    uint32_t origin;
+};
+
 /* An operation as reports show it. */
 struct record {
     PyObject *signature, *code;
@@ -50,8 +56,7 @@ typedef struct {
     struct lane lane;
     double timeout;
     PyObject *plans;
-    PyObject *last_task; /* a weak reference */
-    uint32_t last_origin;
+    struct caller last_caller;
     struct record collectives[HISTORY], messages[HISTORY];
     unsigned message_count;
 } Lane;

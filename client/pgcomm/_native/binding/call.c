@@ -29,7 +29,6 @@ struct array {
     char *data;
     size_t size;
     PyObject *owner; /* a reference */
-    PyObject *kind;  /* borrowed from `owner`; what the key needs of an array that is not NumPy's */
 };
 
 static void add_bytes(struct key *key, const void *data, size_t size) {
@@ -66,7 +65,7 @@ static void add_label(struct key *key, PyObject *label) {
 }
 
 static bool read_array(struct key *key, PyObject *value, struct array *array) {
-    *array = (struct array){.kind = Py_None};
+    *array = (struct array){0};
     if (value == Py_None) {
         add(key, 0);
     } else if ((PyObject *)Py_TYPE(value) == shared.ndarray) {
@@ -82,24 +81,22 @@ static bool read_array(struct key *key, PyObject *value, struct array *array) {
     } else {
         PyObject *described = array->owner = PyObject_CallFunctionObjArgs(shared.describe, value, NULL);
         if (!described) return false;
-        add(key, 1);
         if (described == Py_None) return key->usable = false, true;
         array->data = PyLong_AsVoidPtr(FIELD(described, 0));
         array->size = PyLong_AsSize_t(FIELD(described, 1));
-        array->kind = FIELD(described, 2);
+        PyObject *shape = FIELD(described, 3);
+        Py_ssize_t ndim = PyTuple_Size(shape);
+        add(key, (intptr_t)FIELD(described, 2));
+        add(key, ndim);
+        for (Py_ssize_t i = 0; i < ndim; i++) add(key, integer(key, PyTuple_GetItem(shape, i)));
     }
     return true;
 }
 
 /* Sets `*name` to the key as an object, or to None. Sets `*plan` if there is one. */
-static bool look_up(Lane *lane, const struct key *key, PyObject *first, PyObject *second, PyObject **name,
-                    PyObject **plan) {
+static bool look_up(Lane *lane, const struct key *key, PyObject **name, PyObject **plan) {
     if (!key->usable) return *name = Py_NewRef(Py_None), true;
-    PyObject *bytes = *name = PyBytes_FromStringAndSize((char *)key->words, key->size);
-    if (bytes && (first != Py_None || second != Py_None)) {
-        *name = PyTuple_Pack(3, bytes, first, second);
-        Py_DECREF(bytes);
-    }
+    *name = PyBytes_FromStringAndSize((char *)key->words, key->size);
 #ifdef Py_GIL_DISABLED
     return *name && PyDict_GetItemRef(lane->plans, *name, plan) >= 0;
 #else
@@ -135,33 +132,51 @@ bool find_call_site(PyObject **code, long *offset) {
     return *code;
 }
 
-static uint32_t origin_of(Lane *lane, PyObject *task) {
-    uint32_t origin = 0;
-    BEGIN_EXCLUSIVE(lane);
-    PyObject *last = lane->last_task ? PyObject_CallNoArgs(lane->last_task) : NULL;
-    if (last == task) origin = lane->last_origin;
-    Py_XDECREF(last);
+/* The last caller is remembered, since most calls are its. Asking for the running loop is a system call
+ * in Python 3.11, and a loop that ran on this thread and has a current task is the running one. */
+static bool is_last_caller(Operation *self, uint64_t *origin) {
+    struct caller last;
+    BEGIN_EXCLUSIVE(self->lane);
+    last = self->lane->last_caller;
+    Py_XINCREF(last.loop);
+    Py_XINCREF(last.task);
     END_EXCLUSIVE();
-    if (origin) return origin;
-    PyObject *number = PyObject_CallFunctionObjArgs(shared.origin_of, task, NULL);
-    PyObject *reference = number ? PyWeakref_NewRef(task, NULL) : NULL;
-    if (reference) {
-        BEGIN_EXCLUSIVE(lane);
-        PyObject *previous = lane->last_task;
-        lane->last_task = reference;
-        lane->last_origin = origin = PyLong_AsUnsignedLongMask(number);
-        Py_XDECREF(previous);
+    PyObject *task = last.task && last.thread == self->thread ? PyObject_CallNoArgs(last.task) : NULL;
+    PyObject *current =
+        task && task != Py_None ? PyObject_CallFunctionObjArgs(shared.current_task, last.loop, NULL) : NULL;
+    bool same = current && current == task;
+    if (same) {
+        SWAP(self->task, task);
+        *origin = last.origin;
+    }
+    Py_XDECREF(task);
+    Py_XDECREF(current);
+    Py_XDECREF(last.loop);
+    Py_XDECREF(last.task);
+    return same;
+}
+
+static void meet_caller(Operation *self, uint64_t *origin) {
+    struct caller caller = {.loop = PyObject_CallNoArgs(shared.running_loop), .thread = self->thread};
+    if (caller.loop && caller.loop != Py_None)
+        self->task = PyObject_CallFunctionObjArgs(shared.current_task, caller.loop, NULL);
+    PyObject *number = self->task && self->task != Py_None
+                           ? PyObject_CallFunctionObjArgs(shared.origin_of, self->task, NULL)
+                           : NULL;
+    if (number && (caller.task = PyWeakref_NewRef(self->task, NULL))) {
+        *origin = caller.origin = PyLong_AsUnsignedLongMask(number);
+        BEGIN_EXCLUSIVE(self->lane);
+        SWAP(caller, self->lane->last_caller);
         END_EXCLUSIVE();
     }
     Py_XDECREF(number);
-    return origin;
+    Py_XDECREF(caller.loop);
+    Py_XDECREF(caller.task);
 }
 
 bool find_origin(Operation *self) {
-    PyObject *loop = PyObject_CallNoArgs(shared.running_loop);
-    if (loop && loop != Py_None) self->task = PyObject_CallFunctionObjArgs(shared.current_task, loop, NULL);
-    Py_XDECREF(loop);
-    uint64_t origin = self->task && self->task != Py_None ? origin_of(self->lane, self->task) : 0;
+    uint64_t origin = 0;
+    if (!is_last_caller(self, &origin) && !PyErr_Occurred()) meet_caller(self, &origin);
     if (origin) self->op.origins = origin << 32 | origin;
     return !PyErr_Occurred();
 }
@@ -217,7 +232,7 @@ PyObject *lane_call(Lane *self, PyObject *const *arguments, Py_ssize_t count) {
         bool overlap = first < second + arrays[1].size && second < first + arrays[0].size;
         add(&key, out == x ? INTPTR_MIN : overlap ? (intptr_t)(second - first) : INTPTR_MAX);
         add_label(&key, label);
-        if (look_up(self, &key, arrays[0].kind, arrays[1].kind, &name, &plan))
+        if (look_up(self, &key, &name, &plan))
             result = plan ? start_collective(self, plan, x, out, arrays, label != Py_None, timeout)
                           : PyObject_CallMethodObjArgs((PyObject *)self, shared.prepare, name, kind, x, out,
                                                        op, root, label, arguments[6], arguments[7], NULL);
@@ -246,7 +261,7 @@ PyObject *lane_message(Lane *self, PyObject *const *arguments, Py_ssize_t count)
     double timeout = seconds(&key, arguments[5], self->timeout);
     bool fine = read_array(&key, x, &array);
     if (fine) add_label(&key, arguments[4]);
-    fine = fine && look_up(self, &key, array.kind, Py_None, &name, &plan);
+    fine = fine && look_up(self, &key, &name, &plan);
     Operation *operation = fine && plan ? operation_from(self, plan) : NULL;
     if (operation) {
         PyObject *description = FIELD(plan, DESCRIPTION);

@@ -25,6 +25,7 @@ static PyObject *lane_new(PyTypeObject *type, PyObject *arguments, PyObject *key
 static int lane_traverse(Lane *self, visitproc visit, void *arg) {
     Py_VISIT(Py_TYPE((PyObject *)self));
     Py_VISIT(self->plans);
+    Py_VISIT(self->last_caller.loop);
     return 0;
 }
 
@@ -41,7 +42,8 @@ static void lane_dealloc(Lane *self) {
     }
     for (int i = 0; i < HISTORY; i++) forget(&self->collectives[i]), forget(&self->messages[i]);
     Py_XDECREF(self->plans);
-    Py_XDECREF(self->last_task);
+    Py_XDECREF(self->last_caller.loop);
+    Py_XDECREF(self->last_caller.task);
     Py_DECREF(self->engine);
     free_object(self);
 }

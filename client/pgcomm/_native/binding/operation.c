@@ -37,6 +37,7 @@ static int operation_traverse(Operation *self, visitproc visit, void *arg) {
     Py_VISIT(self->value);
     Py_VISIT(self->error);
     Py_VISIT(self->task);
+    for (int i = 0; i < 3; i++) Py_VISIT(self->kept[i]);
     return 0;
 }
 
@@ -45,6 +46,16 @@ static int operation_clear(Operation *self) {
     Py_CLEAR(self->error);
     Py_CLEAR(self->task);
     return 0;
+}
+
+/* Without a GIL, another thread may be reading the member. */
+static void clear_member(Operation *self, PyObject **member) {
+    (void)self;
+    PyObject *old = NULL;
+    BEGIN_EXCLUSIVE(self);
+    SWAP(old, *member);
+    END_EXCLUSIVE();
+    Py_XDECREF(old);
 }
 
 static void drop_memory(Operation *self) {
@@ -89,7 +100,7 @@ void operation_release(Operation *self) {
     self->record.started = self->op.started;
     if (done && !self->op.quiet) lane_remember(self->lane, &self->record);
     if (!done || !receives(&self->op)) drop_memory(self); /* a receive may yet be put back */
-    Py_CLEAR(self->task);
+    clear_member(self, &self->task);
     Py_DECREF(self);
 }
 
@@ -142,7 +153,7 @@ static PyObject *end(Operation *self, enum op_state state, PyObject **field, PyO
         leave_with(self);
     }
     Py_XDECREF(outcome);
-    if (ended && state == OP_FAILED) Py_CLEAR(self->value);
+    if (ended && state == OP_FAILED) clear_member(self, &self->value);
     return PyBool_FromLong(ended);
 }
 
@@ -251,7 +262,9 @@ static PyObject *withdraw(Operation *self, PyObject *error) {
     Py_INCREF(error);
     if (outcome == WITHDRAWN) {
         SWAP(self->error, error);
+        self->op.lane->engine->now = engine_time(self->op.lane->engine);
         op_end(&self->op, OP_FAILED);
+        engine_alert(self->op.lane->engine);
     }
     leave_with(self);
     Py_XDECREF(error);
@@ -280,12 +293,20 @@ static PyObject *waits_for(Operation *self, NO_ARGUMENTS) {
 static PyObject *get_trouble(Operation *self, void *Py_UNUSED(closure)) {
     if (!enter(self->lane->engine)) return Py_NewRef(Py_None);
     __typeof__(self->op.trouble) trouble = self->op.trouble;
-    leave(self->lane->engine);
-    if (!trouble.kind || op_ended(&self->op)) return Py_NewRef(Py_None);
     struct part part = trouble.part ? *trouble.part : (struct part){0};
-    return Py_BuildValue("iiiLy#y#", trouble.kind, trouble.peer, trouble.error, (long long)part.tag,
-                         part.description.iov_base, (Py_ssize_t)part.description.iov_len,
-                         trouble.description.iov_base, (Py_ssize_t)trouble.description.iov_len);
+    bool troubled = trouble.kind && !op_ended(&self->op);
+    /* One of these has the description of our end, and another thread may be about to end the operation. */
+    PyObject *kept[] = {troubled ? Py_XNewRef(self->kept[0]) : NULL,
+                        troubled ? Py_XNewRef(self->kept[2]) : NULL};
+    leave(self->lane->engine);
+    if (!troubled) return Py_NewRef(Py_None);
+    PyObject *result =
+        Py_BuildValue("iiiLy#y#", trouble.kind, trouble.peer, trouble.error, (long long)part.tag,
+                      part.description.iov_base, (Py_ssize_t)part.description.iov_len,
+                      trouble.description.iov_base, (Py_ssize_t)trouble.description.iov_len);
+    Py_XDECREF(kept[0]);
+    Py_XDECREF(kept[1]);
+    return result;
 }
 
 #define GETTER(name, expression)                                                                             \

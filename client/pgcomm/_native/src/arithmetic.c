@@ -139,3 +139,8 @@ void compute(enum kernel kernel, enum number number, const void *first, const vo
     (*kernels)[number][kernel](first, second, out, count);
     fesetenv(&callers);
 }
+
+void copy_bytes(void *target, const void *source, size_t size) {
+    if (copies_slowly(source, target)) (*kernels)[NUMBER_uint8][KERNEL_max](source, source, target, size);
+    else memcpy(target, source, size);
+}

@@ -109,10 +109,9 @@ static bool poll_task(struct task *task, double linger, bool light) {
  * begins with those that were left out. */
 static bool pass(struct engine *engine, double horizon, double linger, bool light) {
     int moved = 0;
-    bool by_caller = horizon == INFINITY;
     FOR_EACH(struct task, task, &engine->active, active) {
         if (task->attended_at > horizon) continue;
-        if (by_caller) task->attended_at = engine->now;
+        if (horizon == INFINITY && !light) task->attended_at = engine->now;
         if (poll_task(task, linger, light) && ++moved == 4 && next_ != &engine->active) {
             list_remove(&engine->active);
             list_append(next_, &engine->active);
@@ -138,13 +137,18 @@ static void give_core_away(struct engine *engine) {
     engine->crowded = (engine->now = engine_time(engine)) - before > REAL_YIELD;
 }
 
+static void attend(struct task *task) {
+    task_activate(task);
+    task->attended_at = task->moved_at;
+}
+
 bool engine_drive(struct op *op, double until, bool light) {
     struct engine *engine = op->lane->engine;
     if (!op_awaits_engine(op)) return false;
-    if (op->seq >= 0) task_activate(&op->lane->task);
+    if (op->seq >= 0) attend(&op->lane->task);
     for (size_t i = 0; i < op->part_count; i++) {
         struct task *task = op->parts[i].done ? NULL : mailbox_task(&op->parts[i]);
-        if (task) task_activate(task);
+        if (task) attend(task);
     }
     bool out_of_time = false;
     engine->drivers++;

@@ -113,6 +113,7 @@ struct lane {
     /* The run of the first operation's schedule. */
     struct cursor *cursors; /* and the scratch memory after them; NULL between runs */
     size_t round, turn, strands;
+    struct cursor few[4];
 };
 
 struct engine {

@@ -84,7 +84,7 @@ static bool work_locally(struct op *op, struct cursor *cursor, bool *ended) {
         compute(step->kernel, step->number, source, step->kernel == KERNEL_divide ? (char *)&divisor : source,
                 target, size / number_size(step->number));
     } else if (source != target && size) {
-        memmove(target + done, source + done, size);
+        copy_bytes(target + done, source + done, size);
     }
     cursor->done += size;
     *ended = cursor->done == (size_t)step->size || (step->kind == STEP_COPY && source == target);
@@ -137,15 +137,16 @@ static void next_round(struct lane *lane, const struct schedule *schedule) {
 
 static bool begin_run(struct lane *lane, struct op *op) {
     const struct schedule *schedule = op->schedule;
-    size_t cursors = (schedule->most_strands + 1) * sizeof(struct cursor);
-    if (!(lane->cursors = malloc(cursors + schedule->extents[SCRATCH]))) return false;
+    size_t cursors = schedule->most_strands * sizeof(struct cursor);
+    size_t size = cursors + schedule->extents[SCRATCH];
+    if (!(lane->cursors = size <= sizeof lane->few ? lane->few : malloc(size))) return false;
     op->buffers[SCRATCH] = (char *)lane->cursors + cursors;
     if (schedule->round_count) begin_round(lane, schedule);
     return true;
 }
 
 void executor_reset(struct lane *lane) {
-    free(lane->cursors);
+    if (lane->cursors != lane->few) free(lane->cursors);
     lane->cursors = NULL;
     lane->round = lane->turn = lane->strands = 0;
 }

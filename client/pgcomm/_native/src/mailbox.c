@@ -37,8 +37,8 @@ struct mailbox {
     struct table offered;              /* by number */
     struct table last_matched;         /* by tag: the only receives that can still be put back */
     struct list to_offer, to_accept, sending, receiving, unpacking;
-    uint64_t numbers;
-    size_t credit;        /* how much more the peer will keep */
+    uint64_t numbers, numbers_seen; /* of the offers that wait for an acceptance: ours, and the peer's */
+    size_t credit;                  /* how much more the peer will keep */
     size_t charged, owed; /* how much of our window it has used, and how much of that is free again */
     bool lost;
 
@@ -116,8 +116,11 @@ static int take_offer(struct mailbox *box, const char *data, size_t size) {
     memcpy(&offer, data, sizeof offer);
     size_t length = size - sizeof offer, charge = offer.number ? 0 : size + OVERHEAD;
     if ((!offer.number && offer.size > length) || (box->charged += charge) > WINDOW) return LINK_GARBLED;
+    if (offer.number && (offer.number != ++box->numbers_seen || length > LONGEST_DESCRIPTION))
+        return LINK_GARBLED;
     struct entry *receive = table_find(&box->expected, offer.tag);
-    if (!receive) receive = table_find(&box->task.lane->wildcards, offer.tag);
+    if (!receive && peer_of(box) != box->task.lane->rank)
+        receive = table_find(&box->task.lane->wildcards, offer.tag);
     if (receive) {
         box->owed += charge;
         match(box, part_of(receive), offer, data + sizeof offer, length);
@@ -385,7 +388,9 @@ enum withdrawal mailbox_withdraw(struct op *op) {
     for (struct part *part = op->parts; part < op->parts + op->part_count; part++) {
         if (part->sending) return TOO_LATE;
         if (!part->matched) continue;
-        if (!part->entry.table || table_find(&find(part)->expected, part->tag)) return TOO_LATE;
+        if (!part->entry.table || table_find(&find(part)->expected, part->tag) ||
+            table_find(&op->lane->wildcards, part->tag))
+            return TOO_LATE;
         if (!part->done) verdict = NEARLY_THERE;
     }
     if (verdict != WITHDRAWN) return verdict;

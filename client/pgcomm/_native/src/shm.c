@@ -4,6 +4,7 @@
  * of two copies. Whatever the receiver cannot read comes through the ring after all.
  */
 #include "shm.h"
+#include "arithmetic.h"
 #include <errno.h>
 #include <fcntl.h>
 #include <linux/memfd.h>
@@ -17,8 +18,8 @@
 #include <unistd.h>
 
 #define SEGMENT (2 * sizeof(struct direction))
-#define WORTH_A_LOAN (256 * 1024)
-#define LONGEST_READ (1024 * 1024)
+#define WORTH_A_LOAN (1024 * 1024)
+#define LONGEST_READ (4096 * 1024)
 #define PAGE 4096
 
 struct shm {
@@ -173,9 +174,8 @@ static bool token_stands(const struct shm *shm) {
 
 static size_t borrow(struct link *link, char *out) {
     struct shm *shm = link->state;
-    size_t size = MIN(shm->chunk_size, LONGEST_READ),
-           distance = ((uintptr_t)out - (uintptr_t)shm->chunk) % PAGE;
-    bool slow = 1 <= distance && distance < 32; /* see `struct direction` */
+    size_t size = MIN(shm->chunk_size, LONGEST_READ);
+    bool slow = copies_slowly(shm->chunk, out);
     if (!slow && read_peer(shm, out, shm->chunk, size) && (size < shm->chunk_size || token_stands(shm))) {
         atomic_fetch_add(&shm->in->borrowed, size);
         shm_consume(link, size);

@@ -29,8 +29,8 @@ struct direction {
     _Atomic uint32_t no_loans; /* the receiver may not read the sender's memory */
     _Atomic uint64_t token_address, token;
     _Alignas(128) struct cell cells[CELLS];
-    /* On AMD's Zen 3, a copy is 13 times slower if its target lies 1 to 31 bytes after its source, modulo a
-     * page. Large arrays begin 0, 16 or 64 bytes into a page, so the ring begins nowhere near there. */
+    /* Large arrays begin 0, 16 or 64 bytes into a page, so the ring begins nowhere near: see `copies_slowly`.
+     */
     _Alignas(4096) char padding[21 * 64];
     char ring[RING];
 };
