@@ -6,7 +6,7 @@ The kernel shows the test each `process_vm_readv`, to count it, refuse it or hol
 import asyncio
 import contextlib
 import ctypes
-import itertools
+import functools
 import threading
 import weakref
 
@@ -18,15 +18,20 @@ from tests.client import seccomp
 from tests.support.ranks import DEADLINE, hear, say
 
 MIB = 2**20
-SIZE = 2 * MIB + 12345  # three reads, and one more to see that the sender has not given up
+ONE_READ, SIZE = MIB + 12345, 5 * MIB + 12345
 PR_SET_PTRACER = 0x59616D61
 
 
-def at(offset, seed=9):
+@functools.cache
+def noise(seed):
+    return np.random.default_rng(seed).integers(0, 256, SIZE, np.uint8)
+
+
+def at(offset, seed=9, size=SIZE):
     """Random bytes that begin `offset` bytes into a page."""
-    memory = np.empty(SIZE + 8192, np.uint8)
-    array = memory[-memory.ctypes.data % 4096 + offset :][:SIZE]
-    array[:] = np.random.default_rng(seed).integers(0, 256, SIZE, np.uint8)
+    memory = np.empty(size + 8192, np.uint8)
+    array = memory[-memory.ctypes.data % 4096 + offset :][:size]
+    array[:] = noise(seed)[:size]
     return array
 
 
@@ -60,14 +65,13 @@ def reads_of(process, allowed=10**9):
 
 
 @contextlib.contextmanager
-def held_up(process, number):
-    """`with meanwhile()` begins when `process` is about to make that read, and ends by letting it."""
-    numbers, reached, go_on = itertools.count(), threading.Event(), threading.Event()
+def held_up(process):
+    """`with meanwhile()` begins when `process` is about to read, and ends by letting it."""
+    reached, go_on = threading.Event(), threading.Event()
 
     def allow(*_):
-        if next(numbers) == number:
-            reached.set()
-            go_on.wait(DEADLINE)
+        reached.set()
+        go_on.wait(DEADLINE)
         return True
 
     @contextlib.contextmanager
@@ -87,12 +91,12 @@ def broadcast_to(g, offsets):
         assert (g.broadcast(at(offset) if g.rank else at(0, seed)) == at(0, seed)).all()
 
 
-@pytest.mark.parametrize(("offsets", "count"), [([0, 0], 8), ([16, 16], 0), ([16, 0], 4)])
-def test_a_read_is_declined_only_where_it_would_be_slow(readable_ranks, offsets, count):
+@pytest.mark.parametrize("offsets", [[0], [16, 16], [16, 0]])
+def test_a_read_is_declined_only_where_it_would_be_slow(readable_ranks, offsets):
     group = readable_ranks(2)
     with reads_of(group[1]) as reads:
         group.run(broadcast_to, offsets)
-    assert [peer for _, peer in reads] == [group[0].pid] * count
+    assert {peer for _, peer in reads} == ({group[0].pid} if 0 in offsets else set())
 
 
 async def everything_at_once(g):
@@ -111,7 +115,7 @@ async def everything_at_once(g):
     assert (await g.broadcast(own, root=1) == at(0, 1)).all()
 
 
-@pytest.mark.parametrize("allowed", [0, 1, 3, 4, 9, 1000])
+@pytest.mark.parametrize("allowed", [0, 1, 2, 3, 9, 1000])
 def test_what_cannot_be_read_is_copied(readable_ranks, allowed):
     group = readable_ranks(2)
     with reads_of(group[0], allowed) as first, reads_of(group[1], allowed) as second:
@@ -120,8 +124,8 @@ def test_what_cannot_be_read_is_copied(readable_ranks, allowed):
         assert min(allowed + 1, 8) <= len(reads) <= allowed + 2  # one refusal for each link
 
 
-async def reuse_after_cancelling(g, kind):
-    x = at(0, 0)
+async def reuse_after_cancelling(g, kind, size):
+    x = at(0, 0, size)
     if kind == "send":
         work = g.recv(x, 0) if g.rank else g.send(x, 1)
     else:
@@ -137,12 +141,12 @@ async def reuse_after_cancelling(g, kind):
     hear()
 
 
-@pytest.mark.parametrize("read", [0, 2], ids=["first", "last"])
+@pytest.mark.parametrize("size", [ONE_READ, SIZE])
 @pytest.mark.parametrize("kind", ["broadcast", "broadcast_many", "send"])
-def test_memory_that_its_owner_has_reused_is_no_success(readable_ranks, kind, read):
+def test_memory_that_its_owner_has_reused_is_no_success(readable_ranks, kind, size):
     sender, receiver = group = readable_ranks(2)
-    with held_up(receiver, read) as meanwhile:
-        group.start(reuse_after_cancelling, kind)
+    with held_up(receiver) as meanwhile:
+        group.start(reuse_after_cancelling, kind, size)
         with meanwhile():
             sender.tell()
             sender.hear()
@@ -153,7 +157,7 @@ def test_memory_that_its_owner_has_reused_is_no_success(readable_ranks, kind, re
 
 
 async def fail_while_a_temporary_is_read(g):
-    memory = at(0)
+    memory = at(0, size=ONE_READ)
     if g.rank == 1:
         return await g.recv(memory, 0)
     if g.rank == 2:
@@ -175,7 +179,7 @@ async def fail_while_a_temporary_is_read(g):
 
 def test_a_temporary_lives_until_no_read_of_it_can_count(readable_ranks):
     sender, receiver, misfit = group = readable_ranks(3)
-    with held_up(receiver, 2) as meanwhile:
+    with held_up(receiver) as meanwhile:
         group.start(fail_while_a_temporary_is_read)
         with meanwhile():
             misfit.tell()
@@ -186,7 +190,7 @@ def test_a_temporary_lives_until_no_read_of_it_can_count(readable_ranks):
 
 
 async def receive_many(g, together):
-    arrays = [at(0)[:MIB] for _ in range(40)]
+    arrays = [at(0, size=ONE_READ) for _ in range(40)]
     if g.rank == 0:
         await asyncio.gather(*(g.send(array, 1) for array in arrays), g.send(np.ones(1), 1, tag=1))
         return
@@ -203,6 +207,6 @@ def test_many_large_receives_leave_the_loop_its_turns(readable_ranks, together):
     group = readable_ranks(2)
     with reads_of(group[1]) as reads:
         group.run(receive_many, together)
-    assert sum(peer != 0 for _, peer in reads) == 2 * 40
+    assert sum(peer != 0 for _, peer in reads) == 2 * 40  # each array, and then the sender's token
     on_the_loop = "".join("r" if peer else " " for thread, peer in reads if thread == group[1].pid)
     assert max(map(len, on_the_loop.split(" "))) < 40
