@@ -1,10 +1,14 @@
+import asyncio
 import contextlib
+import functools
+import inspect
 import itertools
 import os
 
 import hypothesis
 import pytest
 
+from tests.support import leaks
 from tests.support.daemon import Daemon
 from tests.support.ranks import Process, Ranks
 
@@ -17,7 +21,42 @@ for name in list(os.environ):
     if name.startswith(("PGCOMM_", "PGSERVER_")) or name in ("RANK", "WORLD_SIZE", "LOCAL_RANK"):
         del os.environ[name]
 
+# The thread that renews an etcd lease notices only at its next renewal that its storage has closed.
+LEASE_OUTLIVES_THEM = {("etcd", "test_room.py"), ("etcd", "test_storage.py")}
+
 _jobs = itertools.count()
+
+
+@pytest.fixture(autouse=True)
+def _nothing_is_left(request):
+    with leaks.watched(), leaks.kept(request.path.parts[-2:] in LEASE_OUTLIVES_THEM):
+        yield
+
+
+class _SharedFixtures:
+    """A test may be the first to ask for one. It is a plugin, since the session skips this file's hooks."""
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_fixture_setup(self, fixturedef):
+        with leaks.kept(fixturedef.scope != "function"):
+            return (yield)
+
+
+def pytest_configure(config):
+    config.pluginmanager.register(_SharedFixtures())
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    if inspect.iscoroutinefunction(test := item.obj):
+
+        @functools.wraps(test)
+        async def watched(**arguments):
+            with leaks.tasks_watched(asyncio.get_running_loop()):
+                await test(**arguments)
+
+        item.obj = watched
+    return (yield)
 
 
 @pytest.fixture(scope="session")

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import ctypes
-import gc
 import inspect
 import multiprocessing
 import os
@@ -14,8 +13,17 @@ import uuid
 import uvloop
 
 import pgcomm
+from tests.support import leaks
 
 DEADLINE = 90
+# A call fails if it leaves a thread, a descriptor or a task. These functions mean to.
+LEAVE_THINGS_OPEN = {
+    "_listen_for",
+    "advertise_a_closed_port",
+    "connect_and_stall",
+    "finish_while_rank_0_holds_the_gil",
+    "own_keys_and_stall",
+}
 
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(["tests.support.ranks", "numpy.testing", "pytest", "hypothesis"])
@@ -39,9 +47,10 @@ def told():
 
 class Process:
     def __init__(self, env=None, namespace=None, loop="asyncio"):
-        self._pipe, theirs = _context.Pipe()
-        self._process = _context.Process(target=_serve, args=(theirs, env or {}, namespace, loop))
-        self._process.start()
+        with leaks.kept():
+            self._pipe, theirs = _context.Pipe()
+            self._process = _context.Process(target=_serve, args=(theirs, env or {}, namespace, loop))
+            self._process.start()
         self.pid = self._process.pid
         theirs.close()
 
@@ -138,6 +147,12 @@ def _in_blocking_group(function, arguments, join):
         return function(group, *arguments)
 
 
+def _run(coroutine, loop):
+    runner = asyncio.Runner(loop_factory=uvloop.new_event_loop if loop == "uvloop" else None)
+    with runner, leaks.tasks_watched(runner.get_loop()):
+        return runner.run(coroutine)
+
+
 def _serve(pipe, env, namespace, loop):
     global _pipe
     _pipe = pipe
@@ -146,14 +161,15 @@ def _serve(pipe, env, namespace, loop):
     if namespace is not None:
         with open(f"/run/netns/{namespace}") as file:
             assert ctypes.CDLL(None).setns(file.fileno(), 0) == 0
-    gc.freeze()
     with contextlib.suppress(EOFError):
         while True:
             function, arguments, keywords = pipe.recv()
+            body = arguments[0] if function in (_in_group, _in_blocking_group) else function
             try:
-                value = function(*arguments, **keywords)
-                if inspect.iscoroutine(value):
-                    value = (uvloop.run if loop == "uvloop" else asyncio.run)(value)
+                with leaks.watched(), leaks.kept(getattr(body, "__name__", "") in LEAVE_THINGS_OPEN):
+                    value = function(*arguments, **keywords)
+                    if inspect.iscoroutine(value):
+                        value = _run(value, loop)
                 pipe.send(("returned", value))
             except BaseException as error:
                 sent = (
