@@ -76,6 +76,16 @@ def test_a_lane_that_waits_holds_up_neither_another_nor_its_own_messages(rig):
     assert (stuck.done(), value_of(beside), value_of(received)) == (False, 3, 4)
 
 
+def test_small_calls_in_quick_succession_do_not_starve_a_large_one_in_another_lane(rig):
+    large = swap(rig[0], 1, LARGE, lane=1)
+    swap(rig[1], 2, LARGE, lane=1)
+    for _ in range(100):
+        first, _ = swap(rig[0], 3), swap(rig[1], 4)
+        first.drive(math.inf)
+        rig.pass_time(20e-6)
+    assert value_of(large) == 2
+
+
 def test_a_body_keeps_its_turn_between_its_schedules(rig):
     def start_twice(rank, value):
         operation, schedule = rank.operation(), compiled(swapping(1 - rank.lanes[0].rank, 8), 2)
@@ -149,17 +159,21 @@ def test_a_cancelled_collective_ends_all_work_and_no_buffer_is_touched_again(rig
     assert not out.any()
 
 
-def test_memory_that_was_lent_and_then_reused_is_never_a_result():
+@pytest.mark.parametrize("cancelled", [False, True])
+def test_lent_memory_is_read_without_its_owner_but_never_counts_after_a_cancel(cancelled):
     with Rig(2).connect() as rig:
-        data = filled(1, LARGE)
-        sending = rig[0].collective([[send(1, Span(1, LARGE))]], data)
+        size = 8 * LARGE  # more than the link holds
+        sending = rig[0].collective([[send(1, Span(1, size))]], data := filled(1, size))
         rig.run(rig[0])
-        sending.cancel()
-        rig.run(rig[0], until=sending)
-        data[:] = 2
-        receiving = rig[1].collective([[receive(0, Span(1, LARGE))]], filled(0, LARGE))
+        if cancelled:
+            sending.cancel()
+            rig.run(rig[0], until=sending)
+            data[:] = 2
+        out = filled(0, size + 4096)
+        out = out[(data.ctypes.data - out.ctypes.data) % 4096 :]  # a read is declined at some distances
+        receiving = rig[1].collective([[receive(0, Span(1, size))]], out)
         rig.run(rig[1])
-        assert not receiving.done()
+        assert receiving.done() != cancelled
 
 
 def test_a_failure_spares_a_collective_whose_data_has_arrived(rig):
@@ -205,6 +219,17 @@ def test_a_message_that_its_caller_never_got_is_put_back_before_later_ones(rig):
     assert [value_of(rig[0].recv(filled(0), 1)) for _ in range(2)] == [1, 2]
 
 
+def test_a_receive_from_anybody_never_skips_a_message_that_was_to_be_put_back(rig):
+    rig[1].send(filled(1), 0)
+    unseen = rig[0].recv(filled(0), 1)
+    rig.run()
+    later = rig[0].recv(filled(0), ANY_PEER)
+    put_back = unseen.withdraw(asyncio.CancelledError())
+    rig[1].send(filled(2), 0)
+    rig.run()
+    assert value_of(later) == (1 if put_back else 2)
+
+
 def test_a_large_receive_that_has_accepted_its_message_cannot_be_taken_back(rig):
     rig[1].send(filled(1, LARGE), 0)
     received = rig[0].recv(filled(0, LARGE), 1)
@@ -235,6 +260,17 @@ def test_work_keeps_its_memory_while_it_runs_and_no_longer(rig, fails):
     work.cancel() if fails else swap(rig[1], 2, LARGE)
     rig.run()
     assert work.done() and alive() is None
+
+
+def test_an_array_that_refers_to_its_own_receive_is_collected(rig):
+    out = filled(0).view(type("Tagged", (np.ndarray,), {}))
+    out.work, alive = rig[0].recv(out, 1), weakref.ref(out)
+    rig[1].send(filled(1), 0)
+    rig.run()
+    assert value_of(out.work) == 1
+    del out
+    gc.collect()
+    assert alive() is None
 
 
 # Deadlines

@@ -35,15 +35,13 @@ static void make_calls(struct duel *duel, struct call *calls[2][CALLS]) {
     uint64_t *random = &duel->random;
     for (int i = 0; i < CALLS; i++) {
         struct message message = {.seed = draw(random)};
-        int bits = one_in(random, 8) ? 21 : 17;
+        bool large = one_in(random, 8); /* enough to be lent */
         message.to = !(message.from = below(random, 2));
         message.from_any = (message.tag = below(random, 3)) == 2;
-        message.size =
-            duel->messages && one_in(random, 3) ? 1 << 18 | below(random, 9) : some_size(random, bits);
+        message.size = large * 1024 * 1024 + some_size(random, 17);
         for (int r = 0; r < 2; r++)
-            calls[r][i] = duel->messages
-                              ? new_message(&duel->ranks[r], &message, r == message.from)
-                              : new_collective(&duel->ranks[r], 0, message.seed, bits + 2 * (bits < 20));
+            calls[r][i] = duel->messages ? new_message(&duel->ranks[r], &message, r == message.from)
+                                         : new_collective(&duel->ranks[r], 0, message.seed, large ? 21 : 18);
     }
 }
 
