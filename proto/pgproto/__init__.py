@@ -3,4 +3,4 @@
 Its interface is the bytes on the wire; its modules are internal.
 """
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"

@@ -108,8 +108,6 @@ def test_one_mirrored_host_counts_what_all_hosts_do(operation, block, machines):
 @pytest.mark.parametrize("operation", SYMMETRIC + ROOTED)
 def test_small_messages_take_logarithmic_rounds_and_links(operation, machines):
     size = len(machines)
-    if (operation, size) == ("broadcast", 2):
-        pytest.xfail("both ranks of a broadcast send before they receive")
     counts = count(operation, machines, smallest(operation, size))
     mixed = 1 < len(set(machines)) < size
     up_and_down = operation in ROOTED or (operation == "all_reduce" and mixed)
@@ -321,8 +319,6 @@ def test_every_rank_gets_the_right_blocks(machines):
         check("scatter", machines, only_on(root, size, rows), rows, **options)
         check("all_to_all", machines, data, data.swapaxes(0, 1).copy(), in_place=False)
         others = [None if rank == root else rows for rank in range(size)]
-        if size == 2:
-            pytest.xfail("both ranks of a broadcast send before they receive")
         check("broadcast", machines, only_on(root, size, rows), others, **options)
 
 
@@ -354,8 +350,6 @@ def test_lists_of_unequal_arrays_arrive(machines, width):
     for each, theirs in zip(buffers, columns, strict=True):
         assert all(map(np.array_equal, each[size:], theirs))
 
-    if size == 2:
-        pytest.xfail("both ranks of a broadcast send before they receive")
     for arrays in (ragged(0), ragged(1), ragged(30)):
         buffers = [[a.copy() for a in arrays] if rank == root else blank(arrays) for rank in range(size)]
         run("broadcast_many", machines, buffers, sizes(arrays), root=root)

@@ -153,5 +153,4 @@ async def spell_differently(g):
 
 
 def test_equal_names_and_numbers_of_other_types_are_the_same(ranks):
-    pytest.xfail("an enum as op is shown by its name")
     ranks(3).run(spell_differently)

@@ -111,8 +111,6 @@ async def lines_for_an_exchange(g, parts, count):
 
 @pytest.mark.parametrize("parts", PARTS)
 def test_starting_an_exchange_is_not_quadratic(ranks, parts):
-    if parts == "columns":
-        pytest.xfail("interleaved arrays are compared pair by pair")
     group = ranks(2)
     few, many = (group.run(lines_for_an_exchange, parts, count)[0] for count in (100, 800))
     assert many < 12 * few

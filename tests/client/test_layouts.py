@@ -69,8 +69,6 @@ async def move_views(g, move, width):
 
 @pytest.mark.parametrize("move", MOVES)
 def test_gaps_stay_untouched(ranks, move):
-    if move == "broadcast_state":
-        pytest.xfail("it moves a contiguous array with gaps as bytes")
     group = ranks(2)
     for width in (5, 20_000):
         group.run(move_views, move, width)

@@ -93,8 +93,6 @@ def overwrite_after_ctrl_c(g, kind, step):
     ],
 )
 def test_after_ctrl_c_the_peer_has_the_right_data_or_an_error(ranks, kind, step, env):
-    if kind in ("wait", "await"):
-        pytest.xfail("Ctrl-C on entry to the slow wait cancels nothing")
     outcomes = ranks(2, env=env).run(overwrite_after_ctrl_c, kind, step)[1]
     assert len(outcomes) > 2 and "wrong" not in outcomes
 
@@ -139,8 +137,6 @@ def wait_in_a_handler(g, interrupted, wait):
 @pytest.mark.parametrize("wait", WAITS)
 @pytest.mark.parametrize("interrupted", INTERRUPTED)
 def test_a_handler_that_waits_either_works_or_is_refused(ranks, interrupted, wait):
-    if (interrupted, wait) == ("object", "barrier"):
-        pytest.xfail("it hangs if the signal comes while this thread is the stepper")
     outcomes = list(itertools.chain(*ranks(2).run(wait_in_a_handler, interrupted, wait, timeout=20)[0]))
     assert "worked" in outcomes
     assert all(each == "worked" or "signal handler" in str(each) for each in outcomes), outcomes
@@ -172,8 +168,6 @@ def close_in_a_handler(url, job, rank, interrupted, point):
 
 @pytest.mark.parametrize("interrupted", INTERRUPTED)
 def test_a_handler_that_closes_the_group_never_hangs(url, job, spawn, interrupted):
-    if interrupted == "object":
-        pytest.xfail("it hangs if the signal comes while this thread is the stepper")
     group = [spawn(), spawn()]
     for point in range(MOST_POINTS):
         for rank, process in enumerate(group):

@@ -136,8 +136,6 @@ def test_programs_of_fixed_order_work(ranks):
 
 @pytest.mark.parametrize("program", PROGRAMS)
 async def test_they_work_with_ranks_as_tasks_of_one_process(url, job, program):
-    if program is roles_in_each_subgroup:
-        pytest.xfail("the tasks of another subgroup's ranks count as rivals")
 
     async def rank(number):
         async with pgcomm.join(url, job=job, rank=number, size=4, timeout=60) as g:

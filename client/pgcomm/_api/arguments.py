@@ -8,18 +8,9 @@ import numpy as np
 
 from pgcomm._backends.gpu import library
 from pgcomm._backends.interface import Call, Transfer
-from pgcomm._base.arrays import (
-    Array,
-    Element,
-    Shape,
-    any_overlap,
-    coincide,
-    element_of,
-    on_host,
-    overlap,
-    overlaps_itself,
-)
-from pgcomm._base.settings import integer
+from pgcomm._base.arrays import Array, Element, Shape, element_of, on_host
+from pgcomm._base.overlap import any_overlap, coincide, overlap, overlaps_itself
+from pgcomm._base.settings import integer, text
 
 # The kinds of element that each reduction takes.
 _REDUCIBLE = {"sum": "iufc", "avg": "fc", "prod": "biufc", "min": "biuf", "max": "biuf"}
@@ -226,7 +217,7 @@ def _reduction(op: Any, element: Element) -> str:
     if element.kind not in kinds:
         advice = _INSTEAD.get(element.kind, "use 'sum' and divide, or convert to floats")
         raise TypeError(f"cannot take the {op!r} of {element.name} arrays: {advice}")
-    return op  # type: ignore[no-any-return]
+    return text(op, "op")
 
 
 def _block_shape(place: Place, whole: Array) -> Shape:

@@ -2,14 +2,12 @@
 
 import ctypes
 import functools
-import operator
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from numpy.lib.array_utils import byte_bounds
 from numpy.typing import NDArray
 
 Shape = tuple[int, ...]
@@ -56,7 +54,6 @@ class Array:
 
     __slots__ = ("data", "element", "original")
     device = "cpu"
-    converts = False  # whether `result` makes a new object, so that it must wait until `data` is written
 
     def __init__(self, data: Any, element: Element, original: Any) -> None:
         self.data = data
@@ -72,8 +69,14 @@ class Array:
         """Makes what `new(shape)` stands for, as often as it is called. It does not keep this array."""
         return functools.partial(np.empty, shape, self.data.dtype)
 
-    def result(self) -> Any:
-        return self.original
+    @property
+    def converts(self) -> bool:
+        """Whether `original` is not yet what the caller should get."""
+        return False
+
+    def convert(self, made: Any) -> Any:
+        """The caller's form of an `original` that was made for this library, once it has been written."""
+        return made
 
     @property
     def in_native_order(self) -> bool:
@@ -98,21 +101,22 @@ class _Tensor(Array):
 class _OfNamespace(Array):
     """Of a library that follows the array API standard, such as JAX. It may not let us write to its own."""
 
-    __slots__ = ()
+    __slots__ = ("_like",)
+
+    def __init__(self, data: Any, element: Element, original: Any, like: Any) -> None:
+        super().__init__(data, element, original)
+        self._like = like
+
+    @property
+    def converts(self) -> bool:
+        return self.original is not self._like
 
     def new(self, shape: Shape) -> Array:
-        made = _Unconverted(super().new(shape).data, self.element, None)
-        made.original, made.like = made.data, self.original
-        return made
+        data = super().new(shape).data
+        return _OfNamespace(data, self.element, data, self._like)
 
-
-class _Unconverted(Array):
-    __slots__ = ("like",)
-    like: Any
-    converts = True
-
-    def result(self) -> Any:
-        return self.like.__array_namespace__().asarray(self.data, device=self.like.device)
+    def convert(self, made: Any) -> Any:
+        return self._like.__array_namespace__().asarray(made, device=self._like.device)
 
 
 class _Memory(ctypes.c_char * sys.maxsize):  # type: ignore[misc]
@@ -162,7 +166,7 @@ def on_host(value: Any) -> Array | None:
             data = np.asarray(value).view()
             data.flags.writeable = False  # it may be a copy
         if hasattr(value, "__array_namespace__"):
-            return _OfNamespace(data, element_of(data.dtype), value)
+            return _OfNamespace(data, element_of(data.dtype), value, value)
     else:
         try:
             data = np.asarray(memoryview(value))
@@ -226,58 +230,18 @@ def _from_tensor(tensor: Any) -> Array:
     return _Tensor(data, element, tensor)
 
 
-def overlaps_itself(extent: HostArray) -> bool:
-    axes = sorted(
-        (abs(step), count) for step, count in zip(extent.strides, extent.shape, strict=True) if count > 1
-    )
-    reach = extent.itemsize
-    for step, count in axes:
-        if step < reach:
-            break
-        reach += step * (count - 1)
-    else:
-        return False
-    if not extent.size or axes[0][0] < extent.itemsize or extent.size > 2**16:
-        return extent.size > 0
-    # Axes that interleave need not collide.
-    offsets = np.sort(
-        functools.reduce(np.add.outer, (step * np.arange(count) for step, count in axes)), axis=None
-    )
-    return bool((np.diff(offsets) < extent.itemsize).any())
+@functools.lru_cache(256)
+def fields_beside_gaps(dtype: np.dtype[Any]) -> list[tuple[np.dtype[Any], int]]:
+    """The runs of bytes that belong to fields, with their offsets. Empty if that is all of them."""
+    used = _used_bytes(dtype)
+    edges = np.flatnonzero(np.diff(used, prepend=False, append=False)).reshape(-1, 2).tolist()
+    return [] if used.all() else [(np.dtype((np.void, end - start)), start) for start, end in edges]
 
 
-def overlap(first: HostArray, second: HostArray) -> bool:
-    if not np.may_share_memory(first, second):
-        return False
-    try:
-        return bool(np.shares_memory(first, second, max_work=10_000))  # type: ignore[arg-type]
-    except np.exceptions.TooHardError:
-        return True
-
-
-def any_overlap(written: Iterable[HostArray], read: Iterable[HostArray] = ()) -> bool:
-    """Whether one of `written` overlaps any other array of either."""
-    spans: list[tuple[int, int, bool, HostArray]] = []
-    for writes, arrays in ((True, written), (False, read)):
-        for array in arrays:
-            if array.flags.c_contiguous:
-                start = address_of(array)
-                spans.append((start, start + array.nbytes, writes, array))
-            else:
-                spans.append((*byte_bounds(array), writes, array))
-    spans.sort(key=operator.itemgetter(0))
-    earlier: dict[bool, list[tuple[int, HostArray]]] = {True: [], False: []}  # with their ends
-    for start, end, writes, array in spans:
-        for side in (True, False) if writes else (True,):
-            if earlier[side]:
-                earlier[side] = [each for each in earlier[side] if each[0] > start]
-                if any(overlap(array, other) for _, other in earlier[side]):
-                    return True
-        earlier[writes].append((end, array))
-    return False
-
-
-def coincide(first: HostArray, second: HostArray) -> bool:
-    """Whether two arrays of one shape have each element at the same address."""
-    steps = zip(first.strides, second.strides, first.shape, strict=True)
-    return address_of(first) == address_of(second) and all(a == b or count == 1 for a, b, count in steps)
+def _used_bytes(dtype: np.dtype[Any]) -> HostArray:
+    if dtype.subdtype is not None:
+        return np.resize(_used_bytes(dtype.base), dtype.itemsize)
+    used = np.full(dtype.itemsize, dtype.fields is None)
+    for field, offset, *_ in (dtype.fields or {}).values():
+        used[offset : offset + field.itemsize] |= _used_bytes(field)
+    return used

@@ -163,7 +163,8 @@ class Generation:
         """Free what a subgroup or a channel held. It has no pending operations."""
         lanes = [lane for lane in lanes if self._lanes.pop(lane.id, None) is not None]
         if lanes and not self._ended:
-            self.reports.post_closed(lanes)
+            if self.engine.failure is None:  # or this could overtake the fault, and be taken for the cause
+                self.reports.post_closed(lanes)
             self.link_manager.retire(lanes)
 
     def _release(self) -> None:

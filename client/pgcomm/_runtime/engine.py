@@ -16,7 +16,7 @@ from pgcomm._runtime import fork
 from pgcomm._runtime.background import Background
 from pgcomm._runtime.operation import Operation
 from pgcomm._runtime.steps import Disagreement, LinkFailure
-from pgcomm._runtime.work import TURN, Unseen, abandon, advance, hand_over, step, when_done
+from pgcomm._runtime.work import TURN, Unseen, abandon, advance, hand_over, this_thread, when_done
 
 AnyOperation = Operation[Any]
 Trouble = Disagreement | LinkFailure | TimeoutError
@@ -136,7 +136,9 @@ class Engine:
 
     def _exclusively(self, action: Callable[[Any], object], argument: Any) -> bool:
         claim: list[None] = []
+        outer = this_thread.stepping
         try:
+            this_thread.stepping = True
             if self._stepper.setdefault(None, claim) is not claim:
                 return False
             action(argument)
@@ -147,6 +149,7 @@ class Engine:
         finally:
             if self._stepper.get(None) is claim:
                 del self._stepper[None]
+            this_thread.stepping = outer
         return True
 
     def _step(self, operation: AnyOperation) -> None:
@@ -157,7 +160,7 @@ class Engine:
             operation.shielded, operation.awaited = False, ()
             return
         try:
-            operation.awaited = step(body)
+            operation.awaited = next(body)
         except StopIteration as stop:
             if operation.cancelled:
                 self._spoil(operation, asyncio.CancelledError())

@@ -5,7 +5,7 @@ import contextlib
 import math
 import threading
 import types
-from collections.abc import Callable, Coroutine, Generator, Iterator
+from collections.abc import Callable, Coroutine, Generator
 from time import monotonic, thread_time
 from typing import Any, Generic, TypeVar
 
@@ -34,7 +34,7 @@ class _Turn(threading.local):
             loop.call_soon(setattr, self, "taken", False)
 
 
-_turn = _Turn()
+this_thread = _Turn()
 
 
 class Unseen:
@@ -87,7 +87,7 @@ class Work(Coroutine[Any, Any, T], Generic[T]):
 
     def wait(self) -> T:
         """Block this thread until it has ended, and return its result. Ctrl-C cancels it."""
-        if _turn.stepping and not self._done:
+        if this_thread.stepping and not self._done:
             raise Error("a signal handler cannot wait here: it interrupted one of pgcomm's operations")
         try:
             self._block()
@@ -146,11 +146,13 @@ class Work(Coroutine[Any, Any, T], Generic[T]):
 
     # Waiting
 
-    def __await__(self) -> Generator[Any, None, T]:
-        if _turn.blocking:
-            return self.wait()
+    def __await__(self, primed: bool = False) -> Generator[Any, None, T]:
         try:
-            if monotonic() > _turn.ends:
+            if primed:  # by the core, so that Ctrl-C cannot come before this `try`
+                yield
+            if this_thread.blocking:
+                return self.wait()
+            if monotonic() > this_thread.ends:
                 yield from self._next_turn()
             if not self._done:
                 yield from self._drive()
@@ -168,8 +170,8 @@ class Work(Coroutine[Any, Any, T], Generic[T]):
 
     def _drive(self) -> Generator[Any, None, None]:
         """While the loop has little else to do, staying on its thread saves two wake-ups."""
-        while monotonic() < _turn.ends:  # or other tasks have used this turn up
-            if not self._advance(_turn.ends):
+        while monotonic() < this_thread.ends:  # or other tasks have used this turn up
+            if not self._advance(this_thread.ends):
                 return
             used = thread_time()
             yield from self._next_turn()
@@ -181,11 +183,11 @@ class Work(Coroutine[Any, Any, T], Generic[T]):
 
     @staticmethod
     def _next_turn() -> Generator[Any, None, None]:
-        spent = _turn.ends
-        if _turn.taken:
+        spent = this_thread.ends
+        if this_thread.taken:
             yield
-        if _turn.ends == spent:  # else another task has taken the next turn
-            _turn.take()
+        if this_thread.ends == spent:  # else another task has taken the next turn
+            this_thread.take()
 
     def _sleep(self) -> Generator[Any, None, None]:
         loop = asyncio.get_running_loop()
@@ -223,7 +225,7 @@ class Work(Coroutine[Any, Any, T], Generic[T]):
 
     def _abandon(self, error: BaseException) -> None:
         for work in self._wind_up(f"was interrupted by {type(error).__name__}"):
-            if not _turn.stepping:
+            if not this_thread.stepping:
                 work._block()
 
     def _wind_up(self, reason: str) -> Generator["Work[Any]", None, None]:
@@ -273,13 +275,13 @@ def _resolve(future: asyncio.Future[None]) -> None:
 
 def block(coroutine: Coroutine[Any, Any, T]) -> T:
     """Run a coroutine that awaits only `Work`. Each await blocks this thread, so it needs no loop."""
-    outer, _turn.blocking = _turn.blocking, True
+    outer, this_thread.blocking = this_thread.blocking, True
     try:
         coroutine.send(None)
     except StopIteration as stop:
         return stop.value  # type: ignore[no-any-return]
     finally:
-        _turn.blocking = outer
+        this_thread.blocking = outer
     raise AssertionError("a blocking coroutine awaited something that is no Work")
 
 
@@ -344,13 +346,3 @@ def interrupt(work: Work[Any], reason: str) -> None:
 def abandon(work: Work[Any], error: BaseException) -> None:
     """Cancel it because `error` has interrupted its caller, and block until its buffers are free."""
     work._abandon(error)
-
-
-def step(body: Iterator[T]) -> T:
-    """The next step of an operation's body."""
-    outer = _turn.stepping
-    try:
-        _turn.stepping = True
-        return next(body)
-    finally:
-        _turn.stepping = outer

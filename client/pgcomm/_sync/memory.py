@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pgcomm._api import arguments
-from pgcomm._base.arrays import Array, Shape
+from pgcomm._base.arrays import Array, Shape, fields_beside_gaps
 from pgcomm._base.settings import text
 from pgcomm._sync import layout
 from pgcomm._sync.layout import Index, Order
@@ -35,7 +35,7 @@ class View(NamedTuple):
     def scratch(cls, nbytes: int, beside: Array | None) -> "View":
         """New bytes on the device of `beside`; None means the host."""
         if beside is None or beside.device == "cpu":
-            return cls.of(arguments.readable(np.empty(nbytes, np.uint8)))
+            return cls.of(arguments.readable(np.zeros(nbytes, np.uint8)))  # a structure's gaps stay so
         array = beside.new((math.ceil(nbytes / beside.data.itemsize),))
         return cls(array.data.view(np.uint8)[:nbytes], array)
 
@@ -50,6 +50,8 @@ class View(NamedTuple):
         """The same memory as flat bytes, if its elements lie there in order, as they travel."""
         data = self.data
         if not data.flags.c_contiguous or not (data.dtype.isnative or self.owner.in_native_order):
+            return None
+        if data.dtype.names and fields_beside_gaps(data.dtype):
             return None
         return View(data.ravel().view(_BYTE), self.owner)
 

@@ -161,7 +161,7 @@ class HostBackend:
         schedule = self._schedule(kind, tuple([array.data.nbytes for array in sized]))
         memories, packing, _ = _stage_all(sources)
         yield from operation.run(schedule, (*memories, *(result.data for result in results)), packing)
-        return [result.result() for result in results]
+        return [result.convert(result.original) for result in results]
 
 
 def write(
@@ -223,7 +223,7 @@ def _stage_all(arrays: Sequence[Array]) -> tuple[tuple[HostArray | None, ...], C
 
 def _converting(run: Steps[None], target: Array) -> Steps[Any]:
     yield from run
-    return target.result()
+    return target.convert(target.original)
 
 
 def _roles(call: Call, x: Any, out: Any, op: Any) -> tuple[Any, ...]:

@@ -99,7 +99,8 @@ typedef struct {
 
 #define NAMES(X)                                                                                             \
     X(f_back)                                                                                                \
-    X(f_lasti) X(co_filename) X(prepare) X(prepare_message) X(refused) X(await_slowly) X(wait_slowly)
+    X(f_lasti)                                                                                               \
+    X(co_filename) X(prepare) X(prepare_message) X(refused) X(_abandon) X(await_slowly) X(wait_slowly)
 
 extern struct shared {
     PyTypeObject *schedule_type, *engine_type, *lane_type, *operation_type, *ready_type;

@@ -191,9 +191,22 @@ static PyObject *try_for_value(Operation *self, double until) {
     return Py_NewRef(self->value ? self->value : Py_None);
 }
 
+/* A signal that came during the poll is raised on entry to the Python that follows, before any handler of
+ * its own. The caller must not get that exception while the buffers are in use. */
+static PyObject *abandon(Operation *self) {
+    PyObject *type, *error, *traceback;
+    if (op_ended(&self->op)) return NULL;
+    PyErr_Fetch(&type, &error, &traceback);
+    PyErr_NormalizeException(&type, &error, &traceback);
+    Py_XDECREF(PyObject_CallMethodObjArgs((PyObject *)self, shared._abandon, error, NULL));
+    PyErr_Restore(type, error, traceback);
+    return NULL;
+}
+
 static PyObject *wait_for_value(Operation *self, NO_ARGUMENTS) {
     PyObject *value = try_for_value(self, INFINITY);
-    return value ? value : PyObject_CallMethodObjArgs((PyObject *)self, shared.wait_slowly, NULL);
+    if (!value) value = PyObject_CallMethodObjArgs((PyObject *)self, shared.wait_slowly, NULL);
+    return value ? value : abandon(self);
 }
 
 /* What `await` iterates over when the value is there already. */
@@ -204,7 +217,12 @@ typedef struct {
 static PyObject *operation_await(Operation *self) {
     double until = turn_ends;
     PyObject *value = system_time() < until ? try_for_value(self, until) : NULL;
-    if (!value) return PyObject_CallMethodObjArgs((PyObject *)self, shared.await_slowly, NULL);
+    if (!value) {
+        PyObject *steps = PyObject_CallMethodObjArgs((PyObject *)self, shared.await_slowly, Py_True, NULL);
+        PyObject *primed = steps ? PyIter_Next(steps) : NULL;
+        Py_XDECREF(primed ? primed : steps);
+        return primed ? steps : abandon(self);
+    }
     Ready *ready = PyObject_New(Ready, shared.ready_type);
     if (ready) ready->value = value;
     else Py_DECREF(value);

@@ -277,7 +277,8 @@ static void fail_what_needs_link(struct mailbox *box) {
 static bool poll_mailbox(struct task *task, bool light) {
     struct mailbox *box = CONTAINER(task, struct mailbox, task);
     size_t pending = task->lane->pending;
-    bool moved = !light && (copy_for_first(&box->sending) | copy_for_first(&box->unpacking));
+    bool moved = !light && copy_for_first(&box->sending);
+    moved |= !light && copy_for_first(&box->unpacking);
     for (int i = 0; i < LETTERS_IN_A_POLL; i++) {
         bool more = write_some(box, light);
         /* A caller whose operation has just ended should not wait for another look at the link. */

@@ -4,7 +4,8 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from pgcomm._base.arrays import Array, any_overlap
+from pgcomm._base.arrays import Array
+from pgcomm._base.overlap import any_overlap
 from pgcomm._sync import memory
 from pgcomm._sync.memory import View
 from pgcomm._sync.weights.manifest import Entry, Manifest, manifest_of, ties
@@ -76,7 +77,7 @@ class Destination:
             self._twins_to_come[name] -= 1
         if not self._twins_to_come[name]:
             del self._arrays[name]
-        return array.original
+        return array.original if self._like is None else self._like.convert(array.original)
 
     def _misfit_in_place(self, entry: Entry) -> Misfit | None:
         array = self._arrays.get(entry.name)
