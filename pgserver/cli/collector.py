@@ -6,7 +6,8 @@ from collections.abc import Callable
 from time import thread_time
 
 REVIEW = 5.0
-SLOW = 0.03  # seconds for one collection
+SLOW = 0.03  # seconds that one collection spends on what survives
+FREEING = 2e-6  # seconds for one object, at most
 
 
 class Collector:
@@ -32,9 +33,9 @@ class Collector:
                     self._frozen, most_held = False, 0
                     gc.unfreeze()
 
-    def _observe(self, phase: str, details: object) -> None:
+    def _observe(self, phase: str, details: dict[str, int]) -> None:
         if phase == "start":
             self._started = thread_time()
-        elif thread_time() - self._started > SLOW:
+        elif thread_time() - self._started - FREEING * details["collected"] > SLOW:
             self._frozen = True
             gc.freeze()

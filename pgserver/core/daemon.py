@@ -129,7 +129,7 @@ class Daemon:
             session.send(session.replies[request_id], request_id)
 
     def heard(self, connection: Peer, now: float) -> None:
-        """Part of a frame has moved. A client's heartbeats may be stuck behind it."""
+        """The client's heartbeats may be stuck behind part of a frame, or behind its job's work."""
         if session := self._connections.get(connection):
             session.heard = now
 
@@ -385,9 +385,8 @@ class Daemon:
         if job is None:
             return request.answer(m.Ok(False))
         if job.name == request.session.job and self.read_only is not None:
-            raise refusal(
-                Code.LIMIT, self.read_only
-            )  # its answer could not wait: it ends the asker's session
+            # The answer could not wait for room, since the deletion ends the asker's session.
+            raise refusal(Code.LIMIT, self.read_only)
         log.info("job %r: deleted by an admin", name)
         why = "an admin deleted the job"
         if job.name != request.session.job:

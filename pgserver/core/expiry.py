@@ -26,7 +26,11 @@ class Expiry:
             self._tidying = True
             self._agenda.run(self._tidy())
 
-    def close(self) -> Steps[None]:
+    def close(self) -> None:
+        """After `clear`. It leaves no cycle, so the store is freed at once."""
+        del self._delete, self.on_expired
+
+    def clear(self) -> Steps[None]:
         while self._heap:
             self._heap.pop()
             yield 1
@@ -41,6 +45,8 @@ class Expiry:
             self._timer = self._agenda.timers.at(when, lambda: self._agenda.run(self._expire()), fixed=True)
 
     def _expire(self) -> Steps[None]:
+        if not self._heap:  # the store was cleared, and perhaps closed, after the timer had fired
+            return
         now = self._agenda.timers.now
         while self._heap and self._heap[0][0] <= now:
             when, key = heapq.heappop(self._heap)
@@ -51,7 +57,7 @@ class Expiry:
         self.on_expired()
 
     def _tidy(self) -> Steps[None]:
-        yield from self.close()
+        yield from self.clear()
         for key, when in self.times.items():
             heapq.heappush(self._heap, (when, key))
             yield 1

@@ -82,7 +82,6 @@ class Layout:
         transaction, ahead, records = self._new_id(), _Filling(self.batch_size), _Filling(self.batch_size)
         staged: list[Batch] = []
         unused: list[Blob] = []
-
         written: dict[bytes, Blob] = {}  # kept apart until the discarded records have given up theirs
 
         def encode_key(key: object) -> bytes:

@@ -183,6 +183,7 @@ class Store:
             waits.clear()
         yield from self.watches.close_all(reply)
         yield from self.erase()
+        self.expiry.close()
         self.quota.pending -= STORE_WEIGHT
 
     def erase(self) -> Steps[None]:
@@ -200,7 +201,7 @@ class Store:
                 self.quota.grow(-1, -size_of(queue) - len(value))
                 self._journal.discard(("item", self._path, queue, serial))
                 yield 2
-        yield from self.expiry.close()
+        yield from self.expiry.clear()
 
     def link(self, key: str, value: bytes, expires: float | None, owner: Session | None) -> None:
         """Make an entry where there is none. Nobody is told."""

@@ -9,9 +9,7 @@ from time import monotonic
 from pgserver.core.agenda import Agenda, Steps
 
 TURN = 0.004  # how long a job with a line, or one connection, may keep the others waiting
-BURST = (
-    0.025  # the same for requests from many connections that come in one pass of the loop, as at a barrier
-)
+BURST = 0.025  # the same for requests that come on many connections at once, as at a barrier
 ROUND = 0.02  # after this much of turns, sockets are read again
 # A step that cannot be split, such as copying a large value, overruns its turn. A rest then lets the
 # others get through the several passes of the loop that one durable request takes.

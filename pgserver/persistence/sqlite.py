@@ -218,7 +218,9 @@ class SqliteStorage(Storage):
                     self._fold({})
                 if self._free_bytes() > self.batch_size:
                     self._shrink(self._writer, self.batch_size)
-        self._move_log() if self._logged >= self.batch_size else self._measure()
+        if self._logged >= self.batch_size:
+            self._move_log()
+        self._measure()
 
     def _shrink(self, writer: sqlite3.Connection, size: int) -> None:
         self._transact(lambda _: None)  # the stamp comes first, and a script cannot be part of a transaction

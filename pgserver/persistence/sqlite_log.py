@@ -20,12 +20,12 @@ def stamp(writer: sqlite3.Connection, version: int) -> None:
 
 def belongs(reader: sqlite3.Connection, path: Path) -> bool:
     """`reader` sees the file through its log."""
-    if (logged := _stamps(reader)) is None:
-        return True  # of format 1, which cannot tell
+    if (logged := _stamps(reader)) is None or logged[0] is None:
+        return True  # the file had no stamp when the log began: it is new, or of format 1
     with contextlib.closing(sqlite3.connect(f"{path.as_uri()}?immutable=1", uri=True)) as alone:
         alone.execute("PRAGMA writable_schema = ON")  # to read a file that a checkpoint has yet to lengthen
         own = _stamps(alone)
-    return (own and own[1]) in logged
+    return own is not None and own[1] in logged
 
 
 def _stamps(reader: sqlite3.Connection) -> tuple[bytes | None, bytes] | None:
