@@ -59,6 +59,9 @@ void fuzz_schedules(uint64_t random) {
 
     bool passes = schedule_check(&schedule), fits = schedule.ranks <= rank.size;
     for (size_t i = 0; i < schedule.buffer_count; i++) fits &= schedule.extents[i] <= LARGEST_BUFFER;
+    /* That the two sides of a copy lie apart is up to the algorithm. */
+    for (const struct step *step = schedule.steps; step < schedule.steps + schedule.step_count; step++)
+        fits &= step->kind != STEP_COPY || step->source.buffer != step->target.buffer;
     if (!passes) saw("a refusal");
     else if (fits) run(&rank, &clock, &schedule);
     rank_free(&rank);
