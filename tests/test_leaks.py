@@ -77,6 +77,15 @@ def test_a_leak_in_a_process_fails_its_call(spawn):
         assert text in str(caught.value)
 
 
+def test_a_pipe_that_was_there_before_is_no_leak_whatever_it_held():
+    reader, writer = os.pipe()
+    os.write(writer, b".")
+    with leaks.watched():
+        os.read(reader, 1)
+    os.close(reader)
+    os.close(writer)
+
+
 def leak_and_raise():
     leave_a_descriptor()
     raise ValueError("as the test expects")

@@ -35,7 +35,7 @@ class Watch:
     def leaked(self):
         deadline = time.monotonic() + PATIENCE
         gc.collect()  # a task or a future reports its error when it is dropped
-        while (leaked := _resources() - self.known) and time.monotonic() < deadline:
+        while (leaked := _resources(excused=_is_opened_once) - self.known) and time.monotonic() < deadline:
             time.sleep(0.002)
             gc.collect()
         return sorted(leaked)
@@ -94,7 +94,7 @@ def _is_opened_once(number, target):
     return False
 
 
-def _resources():
+def _resources(excused=lambda number, target: False):
     """Of the threads that Python does not know, only ours: the others are the pools of libraries."""
     threads = [each for each in threading.enumerate() if not isinstance(each, threading._DummyThread)]
     # One that is stuck in NCCL is abandoned by design. tests/gpu counts those itself.
@@ -106,6 +106,6 @@ def _resources():
                 found.add(f"the thread {name} ({task})")
     for number in os.listdir("/proc/self/fd"):
         with contextlib.suppress(OSError):
-            if not _is_opened_once(number, target := os.readlink(f"/proc/self/fd/{number}")):
+            if not excused(number, target := os.readlink(f"/proc/self/fd/{number}")):
                 found.add(f"the descriptor {number} of {target}")
     return found
