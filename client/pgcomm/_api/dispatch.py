@@ -35,9 +35,7 @@ class Dispatcher:
         lane.prepare, lane.prepare_message = self.collective, self._message
 
     def options(self, label: str | None, timeout: float | None, stream: Any = None) -> Options:
-        if label is not None and len(label := text(label, "label")) > LONGEST_LABEL:
-            raise ValueError(f"label has {len(label)} characters: keep it to {LONGEST_LABEL}")
-        return Options(label, self.lane.timeout if timeout is None else seconds(timeout, "timeout"), stream)
+        return Options(self._label(label), self._timeout(timeout), stream)
 
     def collective(
         self, key: object, check: arguments.Check, x: Any, out: Any, op: str, root: int, *options: Any
@@ -70,7 +68,7 @@ class Dispatcher:
     ) -> Operation[T]:
         """A collective whose body is `make_body(operation, *given)`. That may refuse the call, too."""
         try:
-            label, timeout, _ = self.options(label, timeout)
+            label, timeout = self._label(label), self._timeout(timeout)
             root = None if root is ... else arguments.rank_in(self.place, root, "root")
             signature = signature_of(kind, label, None, None, None, root)
             operation: Operation[T] = Operation(self.lane, signature, signature.digest)
@@ -89,7 +87,7 @@ class Dispatcher:
             lane.name,
             operation.seq,
             lane.ranks_text,
-            label and text(label, "label"),
+            self._label(label),
             commit,
         )
         return generation.session.ask(arrival, expect)
@@ -129,6 +127,15 @@ class Dispatcher:
         kind, result = ("send", None) if sending else ("recv", value)
         backend = self._backend_for(transfer.array)
         return backend.messages(kind, [transfer], integer(tag, "tag"), result, self.options(*options), key)
+
+    @staticmethod
+    def _label(label: str | None) -> str | None:
+        if label is not None and len(label := text(label, "label")) > LONGEST_LABEL:
+            raise ValueError(f"label has {len(label)} characters: keep it to {LONGEST_LABEL}")
+        return label
+
+    def _timeout(self, timeout: float | None) -> float:
+        return self.lane.timeout if timeout is None else seconds(timeout, "timeout")
 
     def _backend_for(self, *arrays: Array) -> Backend:
         return self.host if all(array.device == "cpu" for array in arrays) else self._gpu(self.host)

@@ -7,6 +7,9 @@ import msgpack
 import numpy as np
 from numpy.lib import format as npy
 
+_SMALL = 256
+_idle_packers: list[Any] = []
+
 
 class _Kind(enum.IntEnum):
     TUPLE = 1
@@ -27,12 +30,22 @@ def decode(data: Any) -> Any:
     return msgpack.unpackb(data, ext_hook=_restore, strict_map_key=False, unicode_errors="surrogatepass")
 
 
+def decode_each(encoded: list[bytes]) -> list[Any]:
+    return decode(b"\xdd" + len(encoded).to_bytes(4) + b"".join(encoded))  # type: ignore[no-any-return]
+
+
 def _pack(value: object) -> bytes:
-    # A packer has a buffer of its own, and nested tuples need one each: start it small.
-    packer = msgpack.Packer(
-        default=_substitute, strict_types=True, unicode_errors="surrogatepass", buf_size=256
-    )
-    return packer.pack(value)  # type: ignore[no-any-return]
+    # Making a packer takes longer than a small object does. A nested tuple needs one of its own.
+    try:
+        packer = _idle_packers.pop()
+    except IndexError:
+        packer = msgpack.Packer(
+            default=_substitute, strict_types=True, unicode_errors="surrogatepass", buf_size=_SMALL
+        )
+    packed: bytes = packer.pack(value)
+    if len(packed) <= _SMALL:  # or it has grown its buffer
+        _idle_packers.append(packer)
+    return packed
 
 
 def _substitute(value: object) -> object:

@@ -1,6 +1,6 @@
 """Every method may be called from any thread, and none calls Python while it holds the engine's lock."""
 
-from collections.abc import Callable, Generator
+from collections.abc import Callable
 from types import CodeType
 from typing import Any, Generic, Self, TypeVar
 
@@ -123,7 +123,6 @@ class Operation:
     def watch(self) -> None: ...
     def waits_for(self) -> list[int]: ...
     def wait(self) -> Any: ...
-    def __await__(self) -> Generator[Any, None, Any]: ...
 
 class Pulse:
     """A thread that needs no GIL. One thread at a time may use this object.

@@ -166,7 +166,8 @@ class Engine:
                 self._spoil(operation, asyncio.CancelledError())
             else:
                 operation.finish(stop.value)
-            operation.forget_body()
+            if operation.awaited:  # it may refer to itself
+                operation.forget_body()
         except (Disagreement, LinkFailure) as cause:
             operation.shielded, operation.awaited = False, ()
             self._hold(operation, cause)

@@ -76,7 +76,7 @@ class Lane(_CoreLane):
         return [_step(self, *each[1:], max(0.0, now - each[0]), NO_RANKS) for each in past]
 
 
-class Operation(core.Operation, Work[T]):  # type: ignore[misc]
+class Operation(core.Operation, Work[T]):
     """The core runs it from start to end, unless it has a `body`."""
 
     body: Steps[T] | None = None

@@ -25,7 +25,6 @@ from pgcomm._runtime.steps import Steps
 AnyOperation = Operation[Any]
 
 MOST_PLANS = 1024
-_LENGTH = struct.Struct("<Q")
 
 
 class HostBackend:
@@ -35,7 +34,8 @@ class HostBackend:
         self._collectives = Collectives(self.topology)
         self._schedule = functools.lru_cache(MOST_PLANS)(functools.partial(_schedule, self._collectives))
         # An object that fits in a record travels with its length, which saves a round.
-        self._record = max(16, min(256, 2**14 // lane.size))
+        self._room = max(8, min(248, 2**14 // lane.size))
+        self._record = struct.Struct(f"<Q{self._room}s")
         lane.compare_tasks = lambda operation: tasks.compare_tasks(
             operation, lambda value: self.all_gather_object(operation, objects.encode(value))
         )
@@ -99,17 +99,17 @@ class HostBackend:
     # For the bodies of operations
 
     def all_gather_object(self, operation: AnyOperation, encoded: bytes) -> Steps[list[Any]]:
-        record, size = self._record, self.lane.size
-        records = np.empty(size * record, np.uint8)
-        yield from operation.run(self._schedule("all_gather", record), (self._record_of(encoded), records))
-        view, room, lengths, small = records.data, record - _LENGTH.size, [], []
-        for start in range(_LENGTH.size, size * record, record):
-            (length,) = _LENGTH.unpack_from(view, start - _LENGTH.size)
+        record = self._record
+        records = bytearray(self.lane.size * record.size)
+        yield from operation.run(
+            self._schedule("all_gather", record.size), (record.pack(len(encoded), encoded), records)
+        )
+        lengths, beginnings = [], []
+        for length, beginning in record.iter_unpack(records):
             lengths.append(length)
-            if length <= room:
-                small.append(objects.decode(view[start : start + length]))
-        if len(small) == size:
-            return small
+            beginnings.append(beginning[:length])
+        if max(lengths) <= self._room:
+            return objects.decode_each(beginnings)
         wholes = [np.empty(length, np.uint8) for length in lengths]
         yield from operation.run(self._schedule("all_gather_v", tuple(lengths)), (encoded, *wholes))
         decoded = []
@@ -119,17 +119,14 @@ class HostBackend:
         return decoded
 
     def broadcast_object(self, operation: AnyOperation, encoded: bytes | None, root: int) -> Steps[Any]:
-        record: Any = np.empty(self._record, np.uint8) if encoded is None else self._record_of(encoded)
-        yield from operation.run(self._schedule("broadcast", self._record, root), (record, record))
-        (length,) = _LENGTH.unpack_from(record)
-        if length <= self._record - _LENGTH.size:
-            return objects.decode(record[_LENGTH.size :][:length])
+        record = bytearray(self._record.pack(len(encoded or b""), encoded or b""))
+        yield from operation.run(self._schedule("broadcast", len(record), root), (record, record))
+        length, beginning = self._record.unpack(record)
+        if length <= self._room:
+            return objects.decode(beginning[:length])
         whole = np.empty(length, np.uint8) if encoded is None else encoded
         yield from operation.run(self._schedule("broadcast", length, root), (whole, whole))
         return objects.decode(whole)
-
-    def _record_of(self, encoded: bytes) -> bytes:
-        return (_LENGTH.pack(len(encoded)) + encoded[: self._record - _LENGTH.size]).ljust(self._record)
 
     def all_gather_counts(self, operation: AnyOperation, count: int) -> Steps[list[int]]:
         counts = np.empty(self.lane.size, np.int64)

@@ -11,6 +11,7 @@ from pgcomm._backends.host.reductions import Reduction
 from pgcomm._backends.host.schedule import NOTHING, Schedule, Span, copy, receive, send
 from pgcomm._backends.host.topology import Team, Topology, Tree
 
+TINY = 256  # up to here, one of a few ranks on a machine adds for all sooner than they take log N rounds
 SMALL = 64 * 1024  # up to here the number of rounds matters more than the bytes
 SMALL_PER_RANK = 4 * 1024  # and a ring needs at least this much in each of its N blocks
 FEW = 8  # up to here one message to each peer beats log N rounds
@@ -58,6 +59,10 @@ class Collectives:
             if topology.leaders is not None:
                 algorithms.doubling_all_reduce(s, topology.leaders, partial, sums, how.kernel)
             algorithms.tree_broadcast(s, tree, sums)
+        elif self._direct and self.size > 2 and source.nbytes <= TINY:
+            star = topology.everyone.star(0)
+            algorithms.tree_reduce(s, star, source, sums, how.kernel)
+            algorithms.tree_broadcast(s, star, sums)
         else:
             algorithms.doubling_all_reduce(s, topology.everyone, source, sums, how.kernel)
         how.finish(s, sums, target)

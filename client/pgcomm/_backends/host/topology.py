@@ -43,6 +43,11 @@ class Team:
         children = [self.at(span[len(span) // 2] - place) for span in below if span]
         return Tree(None if parent is None else self.at(parent - place), children)
 
+    def star(self, root: int) -> Tree:
+        """Each member needs only one turn on a core."""
+        here = self.at(0) == root
+        return Tree(None if here else root, [member for member in self.members if here and member != root])
+
     def chain(self, root: int) -> Tree:
         """No member handles a byte twice."""
         place = (self.index - self.members.index(root)) % self.size

@@ -25,11 +25,11 @@ static bool add_copies(struct copy **chain, PyObject *copies) {
     return true;
 }
 
-/* Of a contiguous NumPy array or of bytes, which cannot move while they are referenced. None is empty. */
+/* Of a contiguous NumPy array, of bytes, or of a bytearray that nobody resizes. None is empty. */
 static bool find_memory(PyObject *value, char **data, size_t *size) {
     Py_buffer view = {0};
-    if (value != Py_None &&
-        ((!PyBytes_Check(value) && !numpy_array(value)) || PyObject_GetBuffer(value, &view, PyBUF_SIMPLE)))
+    if (value != Py_None && ((!PyBytes_Check(value) && !PyByteArray_Check(value) && !numpy_array(value)) ||
+                             PyObject_GetBuffer(value, &view, PyBUF_SIMPLE)))
         return false;
     *data = view.buf;
     *size = view.len;

@@ -12,9 +12,10 @@
     X(int32, 4)                                                                                              \
     X(int64, 8)                                                                                              \
     X(uint8, 1)                                                                                              \
-    X(uint16, 2) X(uint32, 4) X(uint64, 8) X(float16, 2) X(bfloat16, 2) X(float32, 4) X(float64, 8)          \
-        X(longdouble, sizeof(long double)) X(complex64, 8) X(complex128, 16)                                 \
-            X(clongdouble, 2 * sizeof(long double))
+    X(uint16, 2)                                                                                             \
+    X(uint32, 4)                                                                                             \
+    X(uint64, 8) X(float16, 2) X(bfloat16, 2) X(float32, 4) X(float64, 8) X(longdouble, sizeof(long double)) \
+        X(complex64, 8) X(complex128, 16) X(clongdouble, 2 * sizeof(long double))
 
 /* `mean` is that of two operands. `divide`, `widen` and `narrow` take one: the last two go between a 16-bit
  * float and float32. */

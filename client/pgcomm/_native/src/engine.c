@@ -22,6 +22,7 @@
 #define EAGER_POLLS 40
 #define MOST_POLLS 1500
 #define REAL_YIELD 1.5e-6 /* one that took longer has let another thread run */
+#define SLICE 100e-6
 #define LAST_PASSES 16
 
 double system_time(void) {
@@ -193,7 +194,23 @@ double engine_serve(struct engine *engine) {
     return engine->asleep ? MIN(engine->review_at - now, 3600) : sleep;
 }
 
+/* With a short time slice, Linux 6.12 and later let a thread that wakes go ahead of one that computes. */
+static void ask_for_short_slices(void) {
+    struct {
+        uint32_t size, policy;
+        uint64_t flags;
+        int32_t nice;
+        uint32_t priority;
+        uint64_t runtime, deadline, period;
+    } attributes;
+    if (syscall(SYS_sched_getattr, 0, &attributes, sizeof attributes, 0) || attributes.policy != SCHED_OTHER)
+        return;
+    attributes.runtime = SLICE * 1e9;
+    syscall(SYS_sched_setattr, 0, &attributes, 0);
+}
+
 static void *run_thread(void *argument) {
+    ask_for_short_slices();
     struct engine *engine = argument;
     struct pollfd watched[] = {{engine->wake_fd, POLLIN, 0}, {engine->epoll, POLLIN, 0}};
     engine_lock(engine);
