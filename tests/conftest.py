@@ -21,15 +21,12 @@ for name in list(os.environ):
     if name.startswith(("PGCOMM_", "PGSERVER_")) or name in ("RANK", "WORLD_SIZE", "LOCAL_RANK"):
         del os.environ[name]
 
-# The thread that renews an etcd lease notices only at its next renewal that its storage has closed.
-LEASE_OUTLIVES_THEM = {("etcd", "test_room.py"), ("etcd", "test_storage.py")}
-
 _jobs = itertools.count()
 
 
 @pytest.fixture(autouse=True)
-def _nothing_is_left(request):
-    with leaks.watched(), leaks.kept(request.path.parts[-2:] in LEASE_OUTLIVES_THEM):
+def _nothing_is_left():
+    with leaks.watched():
         yield
 
 

@@ -76,7 +76,6 @@ async def free_the_room_of_waiting_sends(g):
 
 @transports
 def test_a_waiting_send_goes_once_there_is_room_again(ranks, env):
-    pytest.xfail("a send that found no room waits for its own receive")
     group = ranks(2, env=env)
     group.run(free_the_room_of_waiting_sends, timeout=20)
     group.run(send_before_any_receive, 200, 32 * KIB, 1, 3, timeout=20)

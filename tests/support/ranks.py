@@ -26,7 +26,7 @@ LEAVE_THINGS_OPEN = {
 }
 
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["tests.support.ranks", "numpy.testing", "pytest", "hypothesis"])
+_context.set_forkserver_preload(["tests.support.ranks", "numpy.testing", "pytest", "hypothesis", "ml_dtypes"])
 _pipe = None
 
 

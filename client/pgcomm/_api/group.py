@@ -11,7 +11,7 @@ from pgcomm._api import arguments
 from pgcomm._api.channel import Channel
 from pgcomm._api.mesh import Mesh, mesh_over
 from pgcomm._api.scope import Scope
-from pgcomm._base.errors import Error, ExpelledError, GroupError, ServerError
+from pgcomm._base.errors import Error, ExpelledError, GroupError, LimitError, ServerError
 from pgcomm._base.settings import integer, seconds, short_name, text
 from pgcomm._control.store import Store
 from pgcomm._membership import setup_log
@@ -230,6 +230,8 @@ class Group(Channel):
                         raise generation.session.unreachable()
                     yield awaited
                 outcome = awaited[0].wait()
+            except LimitError:  # a refusal, so nothing was decided
+                raise
             except ServerError as error:
                 lose(f"the outcome of a commit is unknown ({error})")
                 raise

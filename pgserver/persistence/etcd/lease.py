@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import threading
 from collections.abc import Callable
 from time import monotonic
@@ -24,11 +25,14 @@ class Lease:
         self._lost = lost
         self._loop = asyncio.get_running_loop()
         self._abandoned = False
+        self._cancel: Callable[[], object] = lambda: None
         self._trouble: str | None = None
         threading.Thread(target=lambda: asyncio.run(self._keep()), name="pgserver-lease", daemon=True).start()
 
     def abandon(self) -> None:
         self._abandoned = True
+        with contextlib.suppress(RuntimeError):  # its loop has ended
+            self._cancel()
 
     def _report(self, cause: str) -> None:
         if not self._abandoned:
@@ -36,6 +40,9 @@ class Lease:
 
     async def _keep(self) -> None:
         cause = "its lease in etcd has expired"
+        task = asyncio.current_task()
+        assert task is not None
+        self._cancel = functools.partial(task.get_loop().call_soon_threadsafe, task.cancel)
         try:
             async with Gateway(self._settings) as gateway, asyncio.timeout(self._seconds) as lifetime:
                 while not self._abandoned and await self._renew(gateway, lifetime):
@@ -43,12 +50,14 @@ class Lease:
                     await asyncio.sleep(self._seconds / RENEWALS)
         except TimeoutError:
             cause = self._trouble or f"it has not renewed its lease in etcd for {self._seconds} s"
+        except asyncio.CancelledError:
+            pass  # it was abandoned
         finally:
             with contextlib.suppress(RuntimeError):  # the daemon is exiting
                 self._loop.call_soon_threadsafe(self._report, cause)
 
     async def _renew(self, gateway: Gateway, lifetime: asyncio.Timeout) -> bool:
-        while True:
+        while not self._abandoned:
             try:
                 reply = await gateway.call("lease/keepalive", {"ID": str(self.number)})
             except (Unavailable, StorageFull) as error:
@@ -59,3 +68,4 @@ class Lease:
             else:
                 self._trouble = None
                 return int(reply.get("TTL", 0)) > 0
+        return False

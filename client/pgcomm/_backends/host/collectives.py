@@ -115,7 +115,9 @@ class Collectives:
             s.in_turn(copy(sums.blocks(self.rank, self.rank + 1, self.size), target))
         else:
             blocks = self._in_ring_order(rows)
-            for piece in s.pieces(target.length, self._block // how.partial.size):
+            for piece in s.pieces(
+                target.length, self._block // how.partial.size if self.size > 2 else target.length
+            ):
                 sums = how.room_for(s, target.cut(*piece))
                 self._scatter_sums(s, team, [block.cut(*piece) for block in blocks], sums, how)
                 how.finish(s, sums, target.cut(*piece))

@@ -4,22 +4,18 @@
 #include <stdbool.h>
 #include <stddef.h>
 
+// clang-format off
 /* Each type of number under NumPy's name, with its size. */
-#define NUMBERS(X)                                                                                           \
-    X(bool_, 1)                                                                                              \
-    X(int8, 1)                                                                                               \
-    X(int16, 2)                                                                                              \
-    X(int32, 4)                                                                                              \
-    X(int64, 8)                                                                                              \
-    X(uint8, 1)                                                                                              \
-    X(uint16, 2)                                                                                             \
-    X(uint32, 4)                                                                                             \
-    X(uint64, 8) X(float16, 2) X(bfloat16, 2) X(float32, 4) X(float64, 8) X(longdouble, sizeof(long double)) \
-        X(complex64, 8) X(complex128, 16) X(clongdouble, 2 * sizeof(long double))
+#define NUMBERS(X) \
+    X(bool_, 1) X(int8, 1) X(int16, 2) X(int32, 4) X(int64, 8) \
+    X(uint8, 1) X(uint16, 2) X(uint32, 4) X(uint64, 8) \
+    X(float16, 2) X(bfloat16, 2) X(float32, 4) X(float64, 8) X(longdouble, sizeof(long double)) \
+    X(complex64, 8) X(complex128, 16) X(clongdouble, 2 * sizeof(long double))
 
 /* `mean` is that of two operands. `divide`, `widen` and `narrow` take one: the last two go between a 16-bit
  * float and float32. */
 #define KERNELS(X) X(sum) X(prod) X(min) X(max) X(mean) X(divide) X(widen) X(narrow)
+// clang-format on
 
 #define X(name, size) NUMBER_##name,
 enum number { NUMBERS(X) NUMBER_COUNT };

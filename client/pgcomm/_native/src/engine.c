@@ -23,7 +23,6 @@
 #define MOST_POLLS 1500
 #define REAL_YIELD 1.5e-6 /* one that took longer has let another thread run */
 #define SLICE 100e-6
-#define LAST_PASSES 16
 
 double system_time(void) {
     struct timespec now;
@@ -238,7 +237,8 @@ void engine_halt(struct engine *engine) {
     /* What has arrived is sound. An operation that needs no more ends as it did on the other ranks. */
     FOR_EACH(struct lane, lane, &engine->lanes, siblings) task_activate(&lane->task);
     hear_links(engine);
-    for (int i = 0; i < LAST_PASSES && pass(engine, INFINITY, INFINITY, false);) i++;
+    double until = system_time() + TICK;
+    while (pass(engine, INFINITY, INFINITY, false) && system_time() < until) continue;
     engine->halted = true;
     engine->token = 0;
     atomic_thread_fence(memory_order_seq_cst); /* before the caller writes to what it had lent */

@@ -2,7 +2,7 @@
  *
  * The sender offers. A small message rides in its offer, as long as the receiver has room to keep it. Any
  * other waits until the receiver has a match and accepts. The receiver says nothing before that, so a receive
- * that has no match can be taken back.
+ * that has no match can be taken back. If room comes first, a small message's data follows late, unasked.
  */
 #include "engine.h"
 #include <errno.h>
@@ -15,7 +15,7 @@
 #define LONGEST_DATA (4 * 1024 * 1024) /* so that offers do not wait behind all of a large message */
 #define LETTERS_IN_A_POLL 32
 
-enum stamp { OFFER = 1, ACCEPT, DATA, CREDIT };
+enum stamp { OFFER = 1, ACCEPT, DATA, CREDIT, LATE };
 
 /* It is followed by the data if `number` is 0, and then by the description. */
 struct offer {
@@ -24,7 +24,7 @@ struct offer {
 
 /* An offer that no receive has matched. */
 struct letter {
-    struct entry entry;
+    struct entry entry, by_number; /* the second while its data may come late */
     struct offer offer;
     size_t length, charge;
     char rest[];
@@ -37,6 +37,8 @@ struct mailbox {
     struct table offered;              /* by number */
     struct table last_matched;         /* by tag: the only receives that can still be put back */
     struct list to_offer, to_accept, sending, receiving, unpacking;
+    struct list awaiting_room;      /* the small ones of `offered` */
+    struct table without_data;      /* the small ones of `unexpected`, by number */
     uint64_t numbers, numbers_seen; /* of the offers that wait for an acceptance: ours, and the peer's */
     size_t credit;                  /* how much more the peer will keep */
     size_t charged, owed; /* how much of our window it has used, and how much of that is free again */
@@ -130,6 +132,43 @@ static int take_offer(struct mailbox *box, const char *data, size_t size) {
     if (!letter) return ENOMEM;
     memcpy(letter->rest, data + sizeof offer, length);
     table_append(&box->unexpected, &letter->entry, offer.tag);
+    if (offer.number && offer.size <= EAGER)
+        table_append(&box->without_data, &letter->by_number, offer.number);
+    return 0;
+}
+
+static int complete_letter(struct letter *old, const char *data, size_t size, size_t charge) {
+    if (size != old->offer.size) return LINK_GARBLED;
+    struct letter *letter = new_letter(old->offer, size + old->length, charge);
+    if (!letter) return ENOMEM;
+    letter->offer.number = 0;
+    memcpy(mempcpy(letter->rest, data, size), old->rest, old->length);
+    table_replace(&old->entry, &letter->entry);
+    table_remove(&old->by_number);
+    free(old);
+    return 0;
+}
+
+static struct part *numbered(struct list *queue, uint64_t number) {
+    FOR_EACH(struct part, part, queue, queue)
+    if (part->number == number) return part;
+    return NULL;
+}
+
+static int take_late(struct mailbox *box, const char *data, size_t size) {
+    uint64_t number;
+    size_t charge = size + OVERHEAD;
+    if (size < sizeof number || (box->charged += charge) > WINDOW) return LINK_GARBLED;
+    memcpy(&number, data, sizeof number);
+    data += sizeof number, size -= sizeof number;
+    struct entry *kept = table_find(&box->without_data, number);
+    if (kept) return complete_letter(CONTAINER(kept, struct letter, by_number), data, size, charge);
+    struct part *part = numbered(&box->receiving, number); /* it has crossed our acceptance */
+    if (!part) part = numbered(&box->to_accept, number);
+    if (!part || part->size != size || part->moved) return LINK_GARBLED;
+    box->owed += charge;
+    if (size) memcpy(part->data, data, size);
+    arrived(box, part);
     return 0;
 }
 
@@ -143,8 +182,9 @@ static int take_word(struct mailbox *box, enum stamp stamp, const char *data, si
         return 0;
     }
     struct part *part = part_of(table_find(&box->offered, word));
-    if (!part) return LINK_GARBLED;
+    if (!part) return word && word <= box->numbers ? 0 : LINK_GARBLED; /* its data may have gone late */
     table_remove(&part->entry);
+    list_remove(&part->queue);
     list_append(&box->sending, &part->queue);
     return 0;
 }
@@ -170,9 +210,11 @@ static bool read_some(struct mailbox *box, bool light) {
     uint64_t stamp = link->incoming.stamp, size = link->incoming.size;
     if (stamp == DATA) return read_data(box, light);
     const char *data;
-    if (stamp < OFFER || stamp > CREDIT || !size || size > WHOLE_MESSAGE) link->receive_error = LINK_GARBLED;
+    if (stamp < OFFER || stamp > LATE || !size || size > WHOLE_MESSAGE) link->receive_error = LINK_GARBLED;
     if (link->receive_error || !link_view(link, size, &data)) return false;
-    link->receive_error = stamp == OFFER ? take_offer(box, data, size) : take_word(box, stamp, data, size);
+    link->receive_error = stamp == OFFER  ? take_offer(box, data, size)
+                          : stamp == LATE ? take_late(box, data, size)
+                                          : take_word(box, stamp, data, size);
     link_consume(link, size);
     return true;
 }
@@ -195,15 +237,23 @@ static void compose_offer(struct mailbox *box, struct part *part) {
         .pieces = {{&box->offer, sizeof box->offer}, {part->data, carried}, part->description}};
 }
 
-/* Chooses the next message. Its part stays first in its queue until `written`. */
+/* Chooses the next message. A send stays first in its queue until `written`. */
 static bool compose(struct mailbox *box) {
     struct part *part;
     if ((part = FIRST(struct part, &box->to_accept, queue))) {
         compose_word(box, ACCEPT, part->number);
+        list_remove(&part->queue);
+        list_append(&box->receiving, &part->queue);
     } else if (box->owed >= WINDOW / 8) {
         compose_word(box, CREDIT, box->owed);
         box->charged -= box->owed;
         box->owed = 0;
+    } else if ((part = FIRST(struct part, &box->awaiting_room, queue)) &&
+               sizeof box->word + part->size + OVERHEAD <= box->credit) {
+        compose_word(box, LATE, part->number);
+        box->message.pieces[1] = (struct iovec){part->data, part->size};
+        box->credit -= (box->message.header.size += part->size) + OVERHEAD;
+        table_remove(&part->entry);
     } else if ((part = FIRST(struct part, &box->to_offer, queue))) {
         compose_offer(box, part);
     } else if ((part = FIRST(struct part, &box->sending, queue)) && !part->copies) {
@@ -218,14 +268,19 @@ static bool compose(struct mailbox *box) {
 
 static void written(struct mailbox *box) {
     uint64_t stamp = box->message.header.stamp;
-    if (stamp == CREDIT) return;
-    struct list *queue = stamp == ACCEPT ? &box->to_accept : stamp == OFFER ? &box->to_offer : &box->sending;
+    if (stamp == CREDIT || stamp == ACCEPT) return;
+    struct list *queue = stamp == LATE    ? &box->awaiting_room
+                         : stamp == OFFER ? &box->to_offer
+                                          : &box->sending;
     struct part *part = CONTAINER(queue->next, struct part, queue);
     if (stamp == DATA && (part->moved += box->message.header.size) < part->size) return;
     list_remove(&part->queue);
-    if (stamp == ACCEPT) list_append(&box->receiving, &part->queue);
-    else if (stamp == OFFER && part->number) table_append(&box->offered, &part->entry, part->number);
-    else finish(part);
+    if (stamp != OFFER || !part->number) {
+        finish(part);
+        return;
+    }
+    table_append(&box->offered, &part->entry, part->number);
+    if (part->size <= EAGER) list_append(&box->awaiting_room, &part->queue);
 }
 
 static bool write_some(struct mailbox *box, bool light) {
@@ -263,9 +318,10 @@ static void fail_what_needs_link(struct mailbox *box) {
     struct lane *lane = box->task.lane;
     int in = box->link.receive_error, out = box->link.send_error ? box->link.send_error : in;
     fail_first(box, &box->to_offer, out);
-    fail_first(box, &box->to_accept, out);
+    fail_first(box, &box->awaiting_room, out);
     fail_first(box, &box->sending, out);
     if (!in) return;
+    fail_first(box, &box->to_accept, in);
     fail_first(box, &box->receiving, in);
     fail_any(box, &box->expected, in);
     fail_any(box, &box->offered, in);
@@ -299,8 +355,10 @@ struct link *mailbox_link(struct lane *lane, int peer) {
     if (!box) return NULL;
     task_init(&box->task, lane, poll_mailbox, arm_mailbox);
     link_init(&box->link, &box->task, &lane->mailboxes, peer);
-    struct table *tables[] = {&box->expected, &box->unexpected, &box->offered, &box->last_matched};
-    struct list *lists[] = {&box->to_offer, &box->to_accept, &box->sending, &box->receiving, &box->unpacking};
+    struct table *tables[] = {&box->expected, &box->unexpected, &box->offered, &box->last_matched,
+                              &box->without_data};
+    struct list *lists[] = {&box->to_offer,  &box->to_accept, &box->sending,
+                            &box->receiving, &box->unpacking, &box->awaiting_room};
     for (size_t i = 0; i < sizeof tables / sizeof *tables; i++) table_init(tables[i]);
     for (size_t i = 0; i < sizeof lists / sizeof *lists; i++) list_init(lists[i]);
     box->credit = WINDOW;
@@ -317,6 +375,7 @@ void mailbox_free(struct entry *entry) {
     struct mailbox *box = mailbox_of(CONTAINER(entry, struct link, entry));
     list_remove(&box->task.active);
     link_close(&box->link);
+    table_clear(&box->without_data, NULL);
     table_clear(&box->unexpected, free_letter);
     table_clear(&box->expected, NULL);
     table_clear(&box->offered, NULL);
@@ -348,6 +407,7 @@ static bool post_to(struct part *part, int peer) {
     } else if (waiting) {
         struct letter *letter = CONTAINER(waiting, struct letter, entry);
         table_remove(waiting);
+        table_remove(&letter->by_number);
         box->owed += letter->charge;
         match(box, part, letter->offer, letter->rest, letter->length);
         free(letter);

@@ -55,6 +55,13 @@ struct entry *table_find(const struct table *table, uint64_t key) {
     return NULL;
 }
 
+void table_replace(struct entry *old, struct entry *new) {
+    *new = *old;
+    list_append(&old->node, &new->node);
+    list_remove(&old->node);
+    old->table = NULL;
+}
+
 void table_remove(struct entry *entry) {
     if (!entry->table) return;
     list_remove(&entry->node);

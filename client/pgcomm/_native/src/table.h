@@ -21,4 +21,5 @@ void table_clear(struct table *, void (*dispose)(struct entry *));
 void table_append(struct table *, struct entry *, uint64_t key);
 void table_prepend(struct table *, struct entry *, uint64_t key);
 struct entry *table_find(const struct table *, uint64_t key);
+void table_replace(struct entry *old, struct entry *new); /* in its place, and under its key */
 void table_remove(struct entry *);
