@@ -44,4 +44,5 @@ class IdleExit(Service):
             earlier, requests = requests, self.server.counters.requests.total()
             used = requests > earlier or (requests and self.server.connections)
             left = GRACE if used else left - PAUSE
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])  # a private daemon has it blocked
         signal.raise_signal(signal.SIGTERM)

@@ -34,7 +34,7 @@ def doctor(*arguments, patches=None, modules=None):
     library.load_nccl.cache_clear()
     with contextlib.ExitStack() as stack:
         stack.enter_context(
-            mock.patch("pgcomm._cli.commands.diagnosis._DAEMON_PATIENCE", 10 if "--url" in arguments else 0)
+            mock.patch("pgcomm._cli.commands.diagnosis._DAEMON_TIMEOUT", 10 if "--url" in arguments else 0)
         )
         for name, value in (patches or {}).items():
             stack.enter_context(mock.patch(name, value))

@@ -334,7 +334,7 @@ EXIT = """
 import sys, cupy, pgcomm.blocking
 from tests.gpu import standin
 url, job, point = sys.argv[1:]
-pgcomm._membership.membership.EXIT_PATIENCE = 0.2
+pgcomm._membership.membership.EXIT_TIMEOUT = 0.2
 g = pgcomm.blocking.join(url, job=job, rank=0, size=1)
 x = cupy.zeros(1)
 if point != "init":

@@ -13,7 +13,7 @@ from pgcomm._base.settings import integer, seconds, text
 from pgcomm._control.session import GRACE, Request, Session, wait_for
 from pgcomm._runtime import fork
 from pgcomm._runtime.background import Opening, Task
-from pgcomm._runtime.work import Work, finished
+from pgcomm._runtime.work import Work, finished, until_done
 from pgproto import messages as m
 
 T = TypeVar("T")
@@ -78,7 +78,7 @@ class Store:
         """Set several keys at one moment. If cancelled, it has set all of them or none."""
         if not isinstance(items, Mapping):
             raise TypeError(f"items must be a mapping of keys to values, not {type(items).__name__}")
-        checked = {text(key, "key"): _bytes(value) for key, value in items.items()}
+        checked = {text(key, "key"): as_bytes(value) for key, value in items.items()}
         return self._ask(m.Set(checked, _ttl(ttl), bool(ephemeral), self._scope), timeout)
 
     def get(self, key: str, timeout: float | None = None) -> Work[bytes]:
@@ -110,7 +110,7 @@ class Store:
 
     def append(self, key: str, value: Value, *, timeout: float | None = None) -> Work[None]:
         """Add bytes to the end of a value, empty if absent. If cancelled, it may or may not have happened."""
-        return self._ask(m.Append(text(key, "key"), _bytes(value), self._scope), timeout)
+        return self._ask(m.Append(text(key, "key"), as_bytes(value), self._scope), timeout)
 
     def compare_set(
         self,
@@ -126,8 +126,10 @@ class Store:
 
         If cancelled, it may or may not have happened.
         """
-        old = None if expected is None else _bytes(expected)
-        request = m.CompareSet(text(key, "key"), old, _bytes(value), _ttl(ttl), bool(ephemeral), self._scope)
+        old = None if expected is None else as_bytes(expected)
+        request = m.CompareSet(
+            text(key, "key"), old, as_bytes(value), _ttl(ttl), bool(ephemeral), self._scope
+        )
         return self._ask(request, timeout)
 
     def delete(self, key: str, *, timeout: float | None = None) -> Work[bool]:
@@ -139,18 +141,18 @@ class Store:
 
         If cancelled, it may or may not have happened.
         """
-        return self._ask(m.Push(text(queue, "queue"), _bytes(item), scope=self._scope), timeout)
+        return self._ask(m.Push(text(queue, "queue"), as_bytes(item), scope=self._scope), timeout)
 
     def pop(self, queue: str, timeout: float | None = None) -> Work[bytes]:
         """Take the oldest item of a queue, once there is one. Cancelling loses and reorders nothing."""
-        request, patience = m.Pop(text(queue, "queue"), self._scope), self._patience(timeout)
+        request, limit = m.Pop(text(queue, "queue"), self._scope), self._time_limit(timeout)
         taken: list[m.Item] = []
 
         def put_back(item: m.Item) -> Request:
             return self._session.send(m.Push(queue, item.value, item.ticket, self._scope))
 
         async def take() -> bytes:
-            taken.append(await self._session.call(request, m.Item, patience, undo=put_back))
+            taken.append(await self._session.call(request, m.Item, limit, undo=put_back))
             return taken[0].value
 
         async def give_back() -> None:
@@ -198,16 +200,16 @@ class Store:
                 self._session.background.at_exit.pop(self._shut, None)
                 await self._session.close()
 
-    def _patience(self, timeout: float | None) -> float:
+    def _time_limit(self, timeout: float | None) -> float:
         return self._timeout if timeout is None else seconds(timeout, "timeout")
 
     def _ask(
         self, request: m.Message, timeout: float | None, pick: Callable[[Any], Any] = lambda value: value
     ) -> Work[Any]:
-        patience = self._patience(timeout)
+        limit = self._time_limit(timeout)
 
         async def ask() -> Any:
-            return pick((await self._session.call(request, m.Ok, patience)).value)
+            return pick((await self._session.call(request, m.Ok, limit)).value)
 
         return self._start(ask)
 
@@ -277,10 +279,7 @@ class Watch:
         store = self._store
         try:
             async with self._polling:
-                if not self._opening.done():
-                    opened = asyncio.Event()
-                    self._opening._when_done(opened.set)
-                    await opened.wait()
+                await until_done(self._opening)
                 self._opening.wait()
                 if not self._changes:
                     poll = m.Poll(self._id, self._seen, store._scope)
@@ -312,23 +311,27 @@ def connect(
     the daemon has heard nothing from this client for `liveness` seconds. Cancelling leaves nothing open.
     """
     target = settings.target(url, job, token, liveness)
-    patience = seconds(timeout, "timeout")
+    limit = seconds(timeout, "timeout")
 
     async def open_store() -> Store:
         session = Session(target)
         try:
-            await session.open(patience)
+            await session.open(limit)
         except BaseException:
             await session.close()
             raise
-        store = Store(session, patience)
+        store = Store(session, limit)
         session.background.at_exit[store._shut] = None
         return store
 
     return Opening(open_store())
 
 
-def _bytes(value: Value) -> bytes:
+def target_of(store: Store) -> settings.Target:
+    return store._session.target
+
+
+def as_bytes(value: Value) -> bytes:
     if isinstance(value, str):
         return text(value, "value").encode()
     if not isinstance(value, bytes | bytearray | memoryview):

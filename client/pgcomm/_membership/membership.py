@@ -22,7 +22,7 @@ from pgproto.errors import Cause
 from pgproto.text import duration, printable
 
 PROGRESS_EVERY = (10.0, 30.0)  # while a join waits: the first log line, and those after it
-EXIT_PATIENCE = 2.0
+EXIT_TIMEOUT = 2.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -90,9 +90,9 @@ class Membership:
             raise GroupError(f"generation {old.formed.generation} was regrouped already: use the new Group")
         self._regrouping = True
         # A little over, so that a member that is expelled for being late does not take the others along.
-        patience = self.terms.join_timeout + 1.0 if timeout is None else timeout
+        limit = self.terms.join_timeout + 1.0 if timeout is None else timeout
         try:
-            new = await self._enter(m.Regroup(old.formed.generation), "regroup", patience)
+            new = await self._enter(m.Regroup(old.formed.generation), "regroup", limit)
         except GroupError:
             raise
         except BaseException as error:  # it may be in a generation that the caller will never hear of
@@ -160,7 +160,7 @@ class Membership:
     async def _leave_at_exit(self) -> None:
         error = getattr(sys, "last_value", None) if not hasattr(sys, "ps1") else None
         with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(EXIT_PATIENCE):
+            async with asyncio.timeout(EXIT_TIMEOUT):
                 await self.leave(error)
 
     @staticmethod

@@ -110,9 +110,9 @@ def _gather_machines(store: dist.Store, attempt: str, size: int, timeout: float)
 
 
 def _be_invited(store: dist.Store, rank: int, timeout: float) -> tuple[str, Invitation]:
-    def from_rank_0(key: str, patience: float, complaint: str) -> str:
+    def from_rank_0(key: str, limit: float, complaint: str) -> str:
         try:
-            store.wait([key], timedelta(seconds=patience))
+            store.wait([key], timedelta(seconds=limit))
         except RuntimeError as error:
             # A FileStore's timeout has no class of its own.
             if not isinstance(error, dist.DistStoreError) and "timeout" not in str(error):
@@ -123,8 +123,8 @@ def _be_invited(store: dist.Store, rank: int, timeout: float) -> tuple[str, Invi
     number = store.add("arrivals", 1)
     attempt = from_rank_0(f"arrival/{number}", timeout, f"did not arrive in {duration(timeout)}")
     store.set(f"{attempt}/machine/{rank}", _this_machine())
-    patience = timeout + own_daemon.START_TIMEOUT  # longer than rank 0's, which can name the absent
-    invitation = from_rank_0(f"{attempt}/invitation", patience, "arrived, and then fell silent")
+    limit = timeout + own_daemon.START_TIMEOUT  # longer than rank 0's, which can name the absent
+    invitation = from_rank_0(f"{attempt}/invitation", limit, "arrived, and then fell silent")
     return attempt, Invitation(**json.loads(invitation))
 
 
@@ -137,13 +137,13 @@ def _innermost(store: dist.Store) -> dist.Store:
 def _shared_daemon(store: dist.Store) -> tuple[str, str | None] | None:
     """The URL and token of the daemon that the user named, if any."""
     if isinstance(ours := _innermost(store), Adapter):
-        return ",".join(map(str, ours._target.addresses)), ours._target.token
+        return ",".join(map(str, ours.target.addresses)), ours.target.token
     return (url, None) if (url := os.environ.get("PGCOMM_URL")) else None
 
 
 def _job_name(store: dist.Store, attempt: str) -> str:
     if isinstance(ours := _innermost(store), Adapter):
-        return str(ours._target.job)
+        return str(ours.target.job)
     try:
         return launchers.job_name(None)
     except ValueError:

@@ -25,9 +25,9 @@ def rendezvous(
     while _earlier and not dist.is_initialized():  # torch does not say when it is done with a store
         with contextlib.suppress(Error):
             _earlier.pop().close()
-    patience = timeout.total_seconds()
+    limit = timeout.total_seconds()
     with translated():
-        group = join(daemon, job=job, name="torch", rank=rank, size=size, join_timeout=patience).wait()
+        group = join(daemon, job=job, name="torch", rank=rank, size=size, join_timeout=limit).wait()
     _earlier.append(Adapter(group.store, group.close, timeout))
     yield _earlier[-1], group.rank, group.size
     raise RuntimeError("pgcomm:// gives one rendezvous for each call of init_process_group")

@@ -3,22 +3,18 @@
 import secrets
 import selectors
 import subprocess
-import sys
 import tempfile
 import threading
-from pathlib import Path
 
 from pgcomm._base.errors import ServerError
 from pgcomm._control import own_daemon
 from pgproto.address import Address
 from pgproto.text import printable
 
-_MAIN = str(Path(__file__).with_name("_daemon_main.py"))
-
 
 def start(advertised: str | None) -> tuple[str, str | None]:
     """Its URL and token. With a host name or address to advertise, it listens on every interface."""
-    command = [sys.executable, "-P", _MAIN, "pgserver", "--exit-when-unused"]
+    command = [*own_daemon.COMMAND, "--exit-when-unused"]
     if advertised is None:
         return str(_run([*command, *own_daemon.ON_LOOPBACK])), None
     token = secrets.token_hex(16)

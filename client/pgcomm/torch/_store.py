@@ -32,59 +32,59 @@ class Adapter(dist.Store):
         _open_stores.add(self)
 
     @property
-    def _target(self) -> Target:
-        return self._store._session.target
+    def target(self) -> Target:
+        return _store.target_of(self._store)
 
     def set(self, key: str, value: Value) -> None:
-        _result(self._store.set(key, value, timeout=self._patience()))
+        _result(self._store.set(key, value, timeout=self._time_limit()))
 
     def multi_set(self, keys: Sequence[str], values: Sequence[Value]) -> None:
-        _result(self._store.multi_set(dict(zip(keys, values, strict=True)), timeout=self._patience()))
+        _result(self._store.multi_set(dict(zip(keys, values, strict=True)), timeout=self._time_limit()))
 
     def get(self, key: str) -> bytes:
-        return _result(self._store.get(key, self._patience()))
+        return _result(self._store.get(key, self._time_limit()))
 
     def multi_get(self, keys: Sequence[str]) -> list[bytes]:
-        return _result(self._store.multi_get(keys, self._patience()))
+        return _result(self._store.multi_get(keys, self._time_limit()))
 
     def wait(self, keys: Sequence[str], timeout: timedelta | None = None) -> None:
-        _result(self._store.wait(keys, self._patience() if timeout is None else timeout.total_seconds()))
+        _result(self._store.wait(keys, self._time_limit() if timeout is None else timeout.total_seconds()))
 
     def check(self, keys: Sequence[str]) -> bool:
-        peeks = [self._store.peek(key, timeout=self._patience()) for key in keys]
+        peeks = [self._store.peek(key, timeout=self._time_limit()) for key in keys]
         return None not in [_result(peek) for peek in peeks]
 
     def add(self, key: str, amount: int) -> int:
-        return _result(self._store.add(key, amount, timeout=self._patience()))
+        return _result(self._store.add(key, amount, timeout=self._time_limit()))
 
     def append(self, key: str, value: Value) -> None:
-        _result(self._store.append(key, value, timeout=self._patience()))
+        _result(self._store.append(key, value, timeout=self._time_limit()))
 
     def compare_set(self, key: str, expected: Value, desired: Value) -> bytes:
         """The value afterwards. As in torch, a missing key matches b"", and otherwise gives `expected`."""
-        old, new = _store._bytes(expected), _store._bytes(desired)
+        old, new = _store.as_bytes(expected), _store.as_bytes(desired)
         while True:
-            current = _result(self._store.peek(key, timeout=self._patience()))
+            current = _result(self._store.peek(key, timeout=self._time_limit()))
             if (current or b"") != old:
                 return old if current is None else current
-            if _result(self._store.compare_set(key, current, new, timeout=self._patience())):
+            if _result(self._store.compare_set(key, current, new, timeout=self._time_limit())):
                 return new
 
     def delete_key(self, key: str) -> bool:
-        return _result(self._store.delete(key, timeout=self._patience()))
+        return _result(self._store.delete(key, timeout=self._time_limit()))
 
     def list_keys(self) -> list[str]:
-        return _result(self._store.keys(timeout=self._patience()))
+        return _result(self._store.keys(timeout=self._time_limit()))
 
     def num_keys(self) -> int:
         return len(self.list_keys())
 
     def queue_push(self, key: str, value: Value) -> None:
-        _result(self._store.push(key, value, timeout=self._patience()))
+        _result(self._store.push(key, value, timeout=self._time_limit()))
 
     def queue_pop(self, key: str, block: bool = True) -> bytes:
         try:
-            return _result(self._store.pop(key, self._patience() if block else 0))
+            return _result(self._store.pop(key, self._time_limit() if block else 0))
         except StoreTimeout as error:
             if block:
                 raise
@@ -106,7 +106,7 @@ class Adapter(dist.Store):
     deleteKey = delete_key
     getNumKeys = num_keys
 
-    def _patience(self) -> float:
+    def _time_limit(self) -> float:
         return float(self.timeout.total_seconds()) or float("inf")  # torch's zero means no limit
 
 
@@ -126,8 +126,8 @@ class Store(Adapter):
     ) -> None:
         if not isinstance(timeout, timedelta):
             raise TypeError(f"timeout must be a timedelta, as in torch, not {type(timeout).__name__}")
-        patience = timeout.total_seconds() or float("inf")
-        store = _result(_store.connect(url, job=job, token=token, timeout=patience))
+        limit = timeout.total_seconds() or float("inf")
+        store = _result(_store.connect(url, job=job, token=token, timeout=limit))
         super().__init__(store, store.close, timeout)
 
 

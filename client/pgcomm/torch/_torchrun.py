@@ -103,9 +103,9 @@ class Handler(rendezvous.RendezvousHandler):
         return True
 
     def _next_group(self, deadline: float) -> Group:
-        patience = max(0.0, deadline - monotonic())
+        limit = max(0.0, deadline - monotonic())
         if self._counters is None:
-            self._counters = connect(self._url, job=self._job, timeout=patience).wait()
+            self._counters = connect(self._url, job=self._job, timeout=limit).wait()
             self._closings = self._count(CLOSINGS)
         if self._group is None:
             forming: Work[Group] = join(
@@ -115,11 +115,11 @@ class Handler(rendezvous.RendezvousHandler):
                 min_size=self._parameters.min_nodes,
                 max_size=self._parameters.max_nodes,
                 settle=self._settle,
-                join_timeout=patience,
+                join_timeout=limit,
                 liveness=self._target.liveness,
             )
         else:
-            forming = self._group.regroup(timeout=patience)
+            forming = self._group.regroup(timeout=limit)
         formed = threading.Event()
         when_done(forming, formed.set)
         try:

@@ -23,7 +23,7 @@ from pgproto import messages as m
 
 _NO_DEVICE = 100  # CUDA_ERROR_NO_DEVICE
 _LEAST_DEV_SHM = 512 << 20  # a container gets 64 MiB unless it asks for more
-_DAEMON_PATIENCE = 1.0
+_DAEMON_TIMEOUT = 1.0
 
 
 class Finding(NamedTuple):
@@ -172,7 +172,7 @@ def _address(target: Target) -> Finding:
 def _daemon(target: Target, is_needed: bool) -> Finding:
     where = ",".join(map(str, target.addresses))
     try:
-        ask_daemon(target, m.Heartbeat(), _DAEMON_PATIENCE).wait()
+        ask_daemon(target, m.Heartbeat(), _DAEMON_TIMEOUT).wait()
     except Error as error:
         if is_needed:
             return _problem("Daemon", str(error), "check --url or PGCOMM_URL, PGCOMM_TOKEN, and the firewall")
