@@ -70,3 +70,46 @@ async def feed_one_into_the_next(g):
 
 def test_a_repeated_call_waits_for_those_before_it(ranks):
     ranks(2).run(feed_one_into_the_next)
+
+
+def reduce_alike_tensors_of_a_subclass(g):
+    import torch
+
+    class Tagged(torch.Tensor):
+        pass
+
+    sums = [
+        g.all_reduce(torch.full((4,), 3, dtype=dtype).as_subclass(Tagged))
+        for dtype in (torch.uint16, torch.bfloat16)
+    ]
+    small = (torch.float8_e4m3fn, torch.float8_e5m2)
+    kept = [g.all_gather(torch.zeros(4, dtype=dtype).as_subclass(Tagged)).dtype == dtype for dtype in small]
+    return [each.tolist() for each in sums], kept
+
+
+def test_dtypes_that_are_stored_alike_do_not_share_a_plan(ranks):
+    pytest.importorskip("torch")
+    assert ranks(2).run(reduce_alike_tensors_of_a_subclass) == [([[6] * 4] * 2, [True] * 2)] * 2
+
+
+async def run_out_of_memory_on_rank_zero(g):
+    x, calls, empty = np.ones(4), [], np.empty
+
+    def scarce(*arguments):
+        if calls and g.rank == 0:
+            raise calls.pop()
+        return empty(*arguments)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(np, "empty", scarce)
+        await g.all_gather(x)
+    if g.rank == 0:
+        calls.append(MemoryError())
+        with pytest.raises(MemoryError):
+            g.all_gather(x)
+    await g.all_gather(x)
+
+
+def test_a_repeated_call_that_fails_to_start_uses_up_its_number(ranks):
+    for error in ranks(2).errors(run_out_of_memory_on_rank_zero):
+        assert isinstance(error, pgcomm.MismatchError) and "refused there with MemoryError" in str(error)

@@ -33,6 +33,7 @@ class Dispatcher:
         self._generation = generation
         self._gpu = gpu
         lane.prepare, lane.prepare_message = self.collective, self._message
+        lane.refuse = lambda error, check: self.refuse(check.__name__, error)
 
     def options(self, label: str | None, timeout: float | None, stream: Any = None) -> Options:
         return Options(self._label(label), self._timeout(timeout), stream)

@@ -201,9 +201,9 @@ def describe(value: Any) -> tuple[int, int, object, Shape, object] | None:
             return described if not described[1] or storage.data_ptr() else None
         if (array := on_host(value)) is None or not (data := array.data).flags.c_contiguous:
             return None
-        kind = (type(value), data.dtype, data.flags.writeable)
+        kind = (type(value), data.dtype, array.element.name, data.flags.writeable)
         return address_of(data), data.nbytes, _kinds.setdefault(kind, kind), data.shape, data
-    except Exception:  # the full checks will say what is wrong
+    except (TypeError, ValueError, RuntimeError, BufferError):  # the full checks will say what is wrong
         return None
 
 

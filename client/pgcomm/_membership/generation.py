@@ -88,9 +88,8 @@ class Generation:
 
     # As the engine's supervisor
 
-    def explain(self, operation: AnyOperation) -> Trouble:
-        assert operation.trouble is not None
-        kind, peer, error, tag, ours, theirs = operation.trouble
+    def explain(self, operation: AnyOperation, *trouble: Any) -> Trouble:
+        kind, peer, error, tag, ours, theirs = trouble
         lane = operation.lane
         if kind == _TIMEOUT:
             return TimeoutError()

@@ -93,6 +93,7 @@ class Membership:
         limit = self.terms.join_timeout + 1.0 if timeout is None else timeout
         try:
             new = await self._enter(m.Regroup(old.formed.generation), "regroup", limit)
+            await self._quiet(old)
         except GroupError:
             raise
         except BaseException as error:  # it may be in a generation that the caller will never hear of
@@ -100,7 +101,6 @@ class Membership:
             raise
         finally:
             self._regrouping = False
-        await self._quiet(old)
         if old.engine.unseen is not None:
             old.engine.unseen.report()
         return new

@@ -27,7 +27,7 @@ POLL = 0.05  # how often a shielded body is stepped anyway, since it watches the
 class Supervisor(Protocol):
     """Decides what trouble means. None of these may block."""
 
-    def explain(self, operation: AnyOperation) -> Trouble:
+    def explain(self, operation: AnyOperation, *trouble: Any) -> Trouble:
         """The trouble that the core has met."""
 
     def trouble(self, operation: AnyOperation, cause: Trouble) -> None:
@@ -97,6 +97,8 @@ class Engine:
             operation.spoil(Error("this group is closed"), None)
         else:
             self._spoil(operation, self.failure)
+        operation.forget_body()
+        operation.tell_waiters()
 
     def advance(self, operation: AnyOperation, until: float) -> bool:
         """True if only the time ran out. Otherwise it has ended, or goes on by itself."""
@@ -223,8 +225,9 @@ class Engine:
             operation.forget_body()
             operation.tell_waiters()
             return
-        if operation.trouble is not None:
-            self._hold(operation.parent or operation, self._supervisor.explain(operation))
+        if (trouble := operation.trouble) is not None:
+            parent = operation.parent and operation.parent()
+            self._hold(parent or operation, self._supervisor.explain(operation, *trouble))
         if operation.body is None and operation.doubtful_origins:
             operation.resume_to_compare_tasks()
         if operation.body is not None:

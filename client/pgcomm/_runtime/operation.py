@@ -3,6 +3,7 @@
 import asyncio
 import os
 import sys
+import weakref
 import zlib
 from collections.abc import Callable, Iterable, Sequence
 from time import monotonic
@@ -57,6 +58,7 @@ class Lane(_CoreLane):
     # Its user's: for calls that have no plan, and for a collective whose ranks called it from other tasks.
     prepare: Callable[..., Work[Any]]
     prepare_message: Callable[..., Work[Any]]
+    refuse: Callable[[Exception, Any], None]  # a call that has a plan, and fails to start all the same
     compare_tasks: Callable[["Operation[Any]"], Steps[None]]
 
     def __new__(
@@ -82,7 +84,7 @@ class Operation(core.Operation, Work[T]):
     body: Steps[T] | None = None
     awaited: Awaited = None  # what the body yielded last
     registered: Awaited = None  # and of that, what will wake the engine
-    parent: "Operation[Any] | None" = None  # whose body waits for it, if it is quiet
+    parent: "weakref.ref[Operation[Any]] | None" = None  # whose body waits for it, if it is quiet
     peers: Iterable[int] | None = None  # of messages that the body moves, as ranks of the lane
     # Its body goes on after a failure, a timeout or a cancel. It ends itself, by returning or raising, when
     # the party that has its buffers or its outcome is done.

@@ -11,6 +11,7 @@ import socket
 import struct
 import termios
 from collections.abc import Awaitable, Callable, Iterable
+from time import monotonic
 from typing import NamedTuple
 
 from pgcomm._base.errors import Error
@@ -208,14 +209,7 @@ class LinkManager:
     async def _dial(self, key: Key) -> None:
         try:
             endpoint = await self._endpoint(key[1])
-            sock = await self._listener.connect(endpoint)
-            opened = None
-            try:
-                # No deadline here: a peer that does not answer is busy or frozen, which the daemon decides.
-                opened = await self._knock(sock, endpoint, key)
-            finally:
-                if opened is None:
-                    sock.close()
+            opened = await self._reach(endpoint, key)
             if opened is not None:
                 self._attach(key, opened)
         except OSError as error:
@@ -226,6 +220,21 @@ class LinkManager:
             pass  # the generation is over, and the engine has been told
         finally:
             del self._dials[key]
+
+    async def _reach(self, endpoint: m.Endpoint, key: Key) -> _Opened | None:
+        """It has no deadline: a peer that does not answer is busy or frozen, which the daemon decides."""
+        while True:
+            started, opened = monotonic(), None
+            sock = await self._listener.connect(endpoint)
+            try:
+                return (opened := await self._knock(sock, endpoint, key))
+            except ConnectionError:
+                # While a call holds this process's GIL, the peer gives up waiting for the knock.
+                if monotonic() - started < self._listener.timeout:
+                    raise
+            finally:
+                if opened is None:
+                    sock.close()
 
     async def _knock(self, sock: socket.socket, endpoint: m.Endpoint, key: Key) -> _Opened | None:
         links = key[0]

@@ -17,7 +17,7 @@ from pgcomm._runtime.background import Task
 from pgcomm._runtime.engine import AnyOperation
 from pgcomm._runtime.operation import Lane
 from pgcomm._runtime.steps import ELSEWHERE, Disagreement, Steps
-from pgcomm._runtime.work import Work
+from pgcomm._runtime.work import Work, when_done
 
 T = TypeVar("T")
 
@@ -39,6 +39,7 @@ class CallOrder:
     def called(self, operation: AnyOperation) -> None:
         """On the caller's thread."""
         self._unordered[operation] = None
+        when_done(operation, lambda: self._unordered.pop(operation, None))  # in case it fails
 
     def wait_for_earlier(self, operation: AnyOperation) -> Steps[None]:
         for earlier in list(self._unordered):
@@ -76,7 +77,7 @@ class CallOrder:
 
     def ordered(self, operation: AnyOperation) -> None:
         self._ordered[operation.lane.name] += 1
-        del self._unordered[operation]
+        self._unordered.pop(operation, None)
         if self._unordered:
             self._generation.engine.wake()
 

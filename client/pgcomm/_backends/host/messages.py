@@ -2,6 +2,7 @@
 
 import functools
 import math
+import weakref
 from collections.abc import Iterable
 from typing import Any
 
@@ -31,7 +32,7 @@ def part_for(
 def start_quietly(parent: Operation[Any], lane: Lane, parts: Iterable[Part]) -> Operation[None]:
     """Messages that are a step of `parent`, which answers for them."""
     piece: Operation[None] = Operation(lane, parent.signature, 0)
-    piece.parent = parent
+    piece.parent = weakref.ref(parent)
     piece.load_messages(tuple(parts))
     piece.submit(math.inf, False, False, True, False)
     return piece

@@ -100,7 +100,8 @@ typedef struct {
 #define NAMES(X)                                                                                             \
     X(f_back)                                                                                                \
     X(f_lasti)                                                                                               \
-    X(co_filename) X(prepare) X(prepare_message) X(refused) X(_abandon) X(await_slowly) X(wait_slowly)
+    X(co_filename)                                                                                           \
+    X(prepare) X(prepare_message) X(refuse) X(refused) X(_abandon) X(await_slowly) X(wait_slowly)
 
 extern struct shared {
     PyTypeObject *schedule_type, *engine_type, *lane_type, *operation_type, *ready_type;
@@ -141,6 +142,15 @@ static inline PyObject *raise_errno(int error) {
 }
 
 int add_pulse_type(PyObject *module);
+
+/* Calls a method with the exception that is being raised, and `more` if there is that. It stays raised. */
+static inline void tell_of_error(void *object, PyObject *method, PyObject *more) {
+    PyObject *type, *error, *traceback;
+    PyErr_Fetch(&type, &error, &traceback);
+    PyErr_NormalizeException(&type, &error, &traceback);
+    Py_XDECREF(PyObject_CallMethodObjArgs(object, method, error, more, NULL));
+    PyErr_Restore(type, error, traceback);
+}
 
 /* These return false with an exception set. */
 bool find_call_site(PyObject **code, long *offset);

@@ -237,6 +237,8 @@ PyObject *lane_call(Lane *self, PyObject *const *arguments, Py_ssize_t count) {
                           : PyObject_CallMethodObjArgs((PyObject *)self, shared.prepare, name, kind, x, out,
                                                        op, root, label, arguments[6], arguments[7], NULL);
     }
+    if (!result && (plan || !name) && PyErr_ExceptionMatches(PyExc_Exception))
+        tell_of_error(self, shared.refuse, kind); /* as `prepare` does for itself */
     Py_XDECREF(arrays[0].owner);
     Py_XDECREF(arrays[1].owner);
     Py_XDECREF(name);

@@ -194,12 +194,7 @@ static PyObject *try_for_value(Operation *self, double until) {
 /* A signal that came during the poll is raised on entry to the Python that follows, before any handler of
  * its own. The caller must not get that exception while the buffers are in use. */
 static PyObject *abandon(Operation *self) {
-    PyObject *type, *error, *traceback;
-    if (op_ended(&self->op)) return NULL;
-    PyErr_Fetch(&type, &error, &traceback);
-    PyErr_NormalizeException(&type, &error, &traceback);
-    Py_XDECREF(PyObject_CallMethodObjArgs((PyObject *)self, shared._abandon, error, NULL));
-    PyErr_Restore(type, error, traceback);
+    if (!op_ended(&self->op)) tell_of_error(self, shared._abandon, NULL);
     return NULL;
 }
 
