@@ -40,7 +40,7 @@ class Collectives:
     def all_reduce(self, s: Schedule, source: Span, target: Span, how: Reduction) -> None:
         topology = self.topology
         # Two ranks save an exchange if both add everything, but TCP moves long messages faster unadded.
-        both_add = self.size == 2 and (topology.one_machine or source.nbytes <= 4 * CHUNK)
+        both_add = self.size == 2 and (topology.one_machine or source.nbytes <= 32 * CHUNK)
         if self.size == 1:
             s.in_turn(copy(source, target))
         elif source.nbytes <= self._small or both_add:
