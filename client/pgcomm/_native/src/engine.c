@@ -49,14 +49,14 @@ static void make_way(struct engine *engine) {
     engine_lock(engine);
 }
 
-static void wake(struct engine *engine) {
+void engine_wake(struct engine *engine) {
     engine->asleep = false;
     if (engine->wake_fd >= 0) eventfd_write(engine->wake_fd, 1);
 }
 
 void engine_alert(struct engine *engine) {
     engine->busy_at = engine->now;
-    if (engine->asleep) wake(engine);
+    if (engine->asleep) engine_wake(engine);
 }
 
 void engine_announce(struct engine *engine) {
@@ -67,7 +67,7 @@ void engine_announce(struct engine *engine) {
 void engine_hand_over(struct engine *engine) {
     FOR_EACH(struct task, task, &engine->active, active) task->attended_at = -INFINITY;
     if (!list_empty(&engine->events)) engine_announce(engine);
-    if (!list_empty(&engine->active)) wake(engine);
+    if (!list_empty(&engine->active)) engine_wake(engine);
 }
 
 void task_init(struct task *task, struct lane *lane, bool (*poll)(struct task *, bool),
@@ -213,10 +213,10 @@ static void *run_thread(void *argument) {
     struct engine *engine = argument;
     struct pollfd watched[] = {{engine->wake_fd, POLLIN, 0}, {engine->epoll, POLLIN, 0}};
     engine_lock(engine);
-    for (bool was_asleep = false; !engine->stopping;) {
+    for (bool woken = false; !engine->stopping;) {
         double sleep = engine_serve(engine);
-        if (was_asleep && !engine->asleep) sleep = MIN(sleep, GRACE);
-        was_asleep = engine->asleep;
+        if (woken && !engine->asleep) sleep = MIN(sleep, GRACE);
+        woken = false;
         if (sleep <= 0) {
             make_way(engine);
             continue;
@@ -225,7 +225,8 @@ static void *run_thread(void *argument) {
         /* The events are fetched under the lock, or their links could be gone by then. */
         struct timespec timeout = {(time_t)sleep, (long)((sleep - (time_t)sleep) * 1e9)};
         eventfd_t count;
-        if (ppoll(watched, 2, &timeout, NULL) > 0 && watched[0].revents) eventfd_read(watched[0].fd, &count);
+        woken = ppoll(watched, 2, &timeout, NULL) > 0 && watched[0].revents;
+        if (woken) eventfd_read(watched[0].fd, &count);
         engine_lock(engine);
     }
     engine_unlock(engine);
@@ -283,7 +284,7 @@ void engine_stop(struct engine *engine) {
     bool had_thread = engine->has_thread;
     engine->has_thread = false;
     engine->stopping = true;
-    wake(engine);
+    engine_wake(engine);
     engine_unlock(engine);
     if (had_thread) pthread_join(engine->thread, NULL);
     engine_lock(engine);

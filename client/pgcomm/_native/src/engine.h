@@ -150,7 +150,8 @@ bool engine_drive(struct op *, double until, bool light);
 void engine_hand_over(struct engine *);
 /* One turn of the engine's thread. Returns how long it may then sleep. */
 double engine_serve(struct engine *);
-void engine_alert(struct engine *);
+void engine_wake(struct engine *);  /* the thread looks now, and again in a moment */
+void engine_alert(struct engine *); /* it looks soon */
 void engine_announce(struct engine *);
 void engine_arm(struct link *);
 void task_init(struct task *, struct lane *, bool (*poll)(struct task *, bool), void (*arm)(struct task *));

@@ -63,6 +63,7 @@ static void first_steps(struct op *op) {
         if (op->state == OP_RUNNING) task->poll(task, true);
     }
     engine_alert(engine);
+    if (op->schedule && op->state == OP_RUNNING && op->schedule->heavy) engine_wake(engine);
 }
 
 bool op_submit(struct op *op, bool ordered, double timeout) {

@@ -3,6 +3,7 @@
 #include "list.h"
 
 #define LIGHT (128 * 1024)
+#define HEAVY (16 * 1024 * 1024)
 #define STEP_COST 256 /* in bytes */
 
 static bool reach(struct schedule *schedule, struct operand operand, int64_t size, int64_t turns) {
@@ -57,6 +58,7 @@ bool schedule_check(struct schedule *schedule) {
             }
         }
     }
+    schedule->heavy = bytes >= HEAVY;
     schedule->light = bytes <= LIGHT;
     return schedule->buffer_count > SCRATCH;
 }
