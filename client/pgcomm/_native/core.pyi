@@ -101,6 +101,7 @@ class Operation:
     begun: bool
     paused: bool
     quiet: bool
+    bulky: bool  # a caller that has a loop to run does not drive it
     receives: bool
     doubtful_origins: int  # or 0
     # Its kind, the peer, the link's error, and of a message that does not fit the tag and both descriptions.

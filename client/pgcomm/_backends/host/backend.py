@@ -25,6 +25,7 @@ from pgcomm._runtime.steps import Steps
 AnyOperation = Operation[Any]
 
 MOST_PLANS = 1024
+BULKY = 4 * 2**20
 
 
 class HostBackend:
@@ -85,9 +86,12 @@ class HostBackend:
         kinds = tuple([(array.element, array.data.shape) for array in arrays])
         signature = signature_of_many("broadcast_many", options.label, kinds, root)
         operation: AnyOperation = Operation(self.lane, signature, signature.digest)
-        schedule = self._schedule("broadcast_many", tuple([array.data.nbytes for array in arrays]), root)
+        sizes = tuple([array.data.nbytes for array in arrays])
+        schedule = self._schedule("broadcast_many", sizes, root)
         memories, packing, unpacking = _stage_all(arrays)
         operation.load(schedule, memories, *((packing, ()) if root == self.lane.rank else ((), unpacking)))
+        # A model's weights: a server's loop has better things to do than to copy them.
+        operation.bulky = sum(sizes) > BULKY
         result = [array.original for array in arrays]
         return operation.start(options.timeout, result, ordered=True, by_task=options.label is None)
 

@@ -69,7 +69,7 @@ typedef struct {
     PyObject *kept[3];    /* whatever owns the memory that it uses */
     unsigned long thread; /* that made it */
     _Atomic bool held;    /* by the engine, which has a reference for that */
-    char delivered;
+    char delivered, bulky;
     union {
         char *buffers[3];
         struct part part;

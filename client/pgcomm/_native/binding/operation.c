@@ -164,7 +164,7 @@ static PyObject *fail(Operation *self, PyObject *error) { return end(self, OP_FA
 /* True if only the time ran out. */
 static bool drive_until(Operation *self, double until) {
     Engine *engine = self->lane->engine;
-    if (!enter(engine)) return false;
+    if ((self->bulky && until < INFINITY) || !enter(engine)) return false;
     double now = engine->engine.now = engine_time(&engine->engine);
     bool out_of_time = engine_drive(&self->op, MIN(until, now + WITH_THE_GIL), true);
     if (op_awaits_engine(&self->op)) {
@@ -350,6 +350,7 @@ static PyMemberDef members[] = {
     {"_value", T_OBJECT, offsetof(Operation, value), 0, NULL},
     {"_error", T_OBJECT, offsetof(Operation, error), 0, NULL},
     {"_delivered", T_BOOL, offsetof(Operation, delivered), 0, NULL},
+    {"bulky", T_BOOL, offsetof(Operation, bulky), 0, NULL},
     {"lane", T_OBJECT, offsetof(Operation, lane), READONLY, NULL},
     {"signature", T_OBJECT, offsetof(Operation, record.signature), READONLY, NULL},
     {"task", T_OBJECT, offsetof(Operation, task), READONLY, NULL},

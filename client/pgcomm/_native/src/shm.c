@@ -18,7 +18,7 @@
 #include <unistd.h>
 
 #define SEGMENT (2 * sizeof(struct direction))
-#define WORTH_A_LOAN (1024 * 1024)
+#define WORTH_A_LOAN (512 * 1024)
 #define LONGEST_READ (4096 * 1024)
 #define PAGE 4096
 
