@@ -111,6 +111,12 @@ class Dispatcher:
             "recv", transfers, integer(tag, "tag"), y, self.options(None, timeout), None
         )
 
+    def disagree(self, subject: str, field: str, ours: str) -> Work[Any]:
+        """All ranks have found that they differ in `field`. It fails as any mismatched collective does."""
+        signature = Signature({"operation": subject, field: ours})
+        operation: Operation[Any] = Operation(self.lane, signature, signature.digest)
+        return operation.start_body(self.host.all_gather_counts(operation, 0), self.lane.timeout)
+
     def refuse(self, kind: str, error: Exception) -> None:
         """Use up the call's number, so that the next call cannot pair with the peers' present one."""
         if self.lane.closed or self._generation.engine.failure is not None:

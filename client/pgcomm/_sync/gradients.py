@@ -7,12 +7,12 @@ import threading
 from collections.abc import Coroutine, Iterable, Mapping
 from typing import Any, NamedTuple
 
+from pgcomm._api.channel import scope_of
 from pgcomm._api.group import Group
 from pgcomm._base.arrays import Array, Shape
 from pgcomm._base.settings import integer
 from pgcomm._runtime.work import Work
 from pgcomm._sync import layout, memory
-from pgcomm._sync.agreement import raise_mismatch
 from pgcomm._sync.layout import Order
 from pgcomm._sync.memory import View
 from pgcomm._sync.procedure import Collective, all_or_none, checking_arguments, label, settle
@@ -259,10 +259,7 @@ async def _agree(group: Group, ours: list[dict[str, str]]) -> str:
 async def _raise_difference(group: Group, position: int, everyone: list[dict[str, str]]) -> None:
     first = everyone[0]
     field = next(field for field in first if any(facts[field] != first[field] for facts in everyone))
-    if field == "bucket_bytes":
-        subject = field
-    else:
-        subject = f"the {field} of parameter {f'#{position - 1}' if field == 'name' else first['name']}"
-    await raise_mismatch(
-        group, f"ranks disagree on {subject} in gradient_sync", field, [facts[field] for facts in everyone]
-    )
+    subject = "gradient_sync"
+    if field != "bucket_bytes":
+        subject = f"parameter {f'#{position - 1}' if field == 'name' else first['name']} in {subject}"
+    await scope_of(group).dispatcher.disagree(subject, field, everyone[group.rank].get(field, "None"))

@@ -117,7 +117,7 @@ WORDS = {
     "channels": ["'conv'", "row-major", "channels-last"],
     "columns": ["'up'", "row-major", "column-major"],
     "shape": ["'up'", "(4, 6)", "(6, 4)"],
-    "dtype": ["'conv'", ": float16", ": bfloat16"],
+    "dtype": ["'conv'", "passed float16", "passed bfloat16"],
     "swapped": ["'up'", "'down'"],
     "fewer": ["'down'", "no more parameters"],
     "more": ["'extra'", "no more parameters"],

@@ -4,10 +4,10 @@ from collections.abc import Coroutine, Iterable, Mapping
 from typing import Any
 
 from pgcomm._api import arguments
+from pgcomm._api.channel import scope_of
 from pgcomm._api.group import Group
 from pgcomm._base.arrays import Array
 from pgcomm._sync import memory
-from pgcomm._sync.agreement import raise_mismatch
 from pgcomm._sync.procedure import Collective, all_or_none, checking_arguments
 from pgcomm._sync.weights.batches import whole_batch
 from pgcomm._sync.weights.destination import Destination, Misfit
@@ -92,6 +92,7 @@ class _Transfer:
         answers = await self._group.all_gather_object(misfit, label="broadcast_state")
         misfits = [answer and Misfit(*answer) for answer in answers]
         if first := next(filter(None, misfits), None):
-            values = [each.here if each and each[:2] == first[:2] else first.sent for each in misfits]
-            headline = f"ranks disagree on the {first.field} of {first.name!r} in broadcast_state"
-            await raise_mismatch(self._group, headline, first.field, values)
+            ours = misfit.here if misfit and misfit[:2] == first[:2] else first.sent
+            await scope_of(self._group).dispatcher.disagree(
+                f"{first.name!r} in broadcast_state", first.field, ours
+            )
