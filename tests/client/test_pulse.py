@@ -6,6 +6,7 @@ import signal
 import socket
 import subprocess
 import sys
+import sysconfig
 import time
 from pathlib import Path
 
@@ -23,6 +24,7 @@ from tests.support.daemon import Daemon, Restartable
 from tests.support.proxy import Proxy
 from tests.support.ranks import Ranks, say
 
+needs_a_gil = pytest.mark.skipif(bool(sysconfig.get_config_var("Py_GIL_DISABLED")), reason="there is no GIL")
 LIVENESS = 1.5
 
 
@@ -56,6 +58,7 @@ def test_a_rank_that_holds_the_gil_is_alive(spawn, tmp_path, tls):
         assert [process.result() for process in group] == [[2, 2, 2]] * 2
 
 
+@needs_a_gil
 def test_a_rank_that_stays_stuck_is_named_by_the_status_and_the_timeout(ranks):
     group = ranks(2)
     stall(group, 600, timeout=4)
@@ -154,6 +157,7 @@ def connect_and_stall(url):
     hold_the_gil(1)
 
 
+@needs_a_gil
 def test_a_daemon_that_gives_no_key_gets_no_pulse(spawn):
     with socket.create_server(("127.0.0.1", 0)) as listener:
         client = spawn()

@@ -209,10 +209,9 @@ class Group(Channel):
     ) -> Steps[None]:
         generation = self._generation
 
-        def lose(reason: str) -> bool:
+        def lose(reason: str) -> None:
             error = ExpelledError(f"{reason}: join afresh")
             generation.session.background.call(self._membership.lose, error)
-            return False
 
         def steps() -> Steps[None]:
             while earlier:
@@ -237,7 +236,13 @@ class Group(Channel):
                 raise
             generation.commits, generation.newcomers_waiting = outcome.commits, outcome.waiting
 
-        operation.undo = lambda: lose("a commit was cancelled, so its outcome is unknown")
+        def undo() -> bool:
+            operation.cancelled = True
+            generation.engine.give_up("cancelled", operation)  # first, or the peers would only see it leave
+            lose("a commit was cancelled, so its outcome is unknown")
+            return False
+
+        operation.undo = undo
         return steps()
 
     def _subgroup(self, ranks: list[int], name: str) -> "Group":

@@ -70,7 +70,10 @@ def copy(target: View, source: View) -> None:
     data = source.data
     if data.dtype != target.data.dtype and data.dtype.isnative and target.data.dtype.isnative:
         data = data.view(target.data.dtype)  # libraries hold bfloat16 in different ways
-    if target.owner.device == "cpu":
+    if target.owner.device == "cpu" and data.dtype.names and (runs := fields_beside_gaps(data.dtype)):
+        for run in runs:
+            target.data.getfield(*run)[...] = data.getfield(*run)
+    elif target.owner.device == "cpu":
         target.data[...] = data
     elif data.size:
         across = source.owner.device != "cpu" and data.device.id != target.data.device.id

@@ -10,6 +10,7 @@ import os
 import socket
 import struct
 import termios
+from collections import defaultdict
 from collections.abc import Awaitable, Callable, Iterable
 from time import monotonic
 from typing import NamedTuple
@@ -25,6 +26,7 @@ from pgproto.address import Address
 
 _KNOCK = struct.Struct(f"<QQ16s{NONCE_SIZE}s32s")
 _PROOF_SIZE = 32
+_DIALS_AT_ONCE = 32  # to one peer, whose queue of connections a thousand channels would overflow
 _ACCEPTED, _CROSSED, _NO_DESCRIPTORS = b"+", b"x", b"!"
 _CLOSED, _GARBLED, _UNOPENED = -1, -2, -3  # the core's errors, beside those of the system
 _RAISE_THE_LIMIT = "too many open files: raise the limit (ulimit -n), or close channels and subgroups"
@@ -68,6 +70,7 @@ class LinkManager:
         self._links: dict[bytes, dict[int, _Opened]] = {}  # a peer may open one before its lane is made here
         self._failures: dict[Key, str] = {}
         self._dials: dict[Key, asyncio.Task[None]] = {}
+        self._dialling = defaultdict[int, asyncio.Semaphore](lambda: asyncio.Semaphore(_DIALS_AT_ONCE))
         self._endpoints: dict[int, m.Endpoint] = {}
         self._retired: set[bytes] = set()
         self._closing: set[asyncio.Task[None]] = set()
@@ -209,7 +212,8 @@ class LinkManager:
     async def _dial(self, key: Key) -> None:
         try:
             endpoint = await self._endpoint(key[1])
-            opened = await self._reach(endpoint, key)
+            async with self._dialling[key[1]]:
+                opened = await self._reach(endpoint, key)
             if opened is not None:
                 self._attach(key, opened)
         except OSError as error:

@@ -127,7 +127,7 @@ class Listener:
         if family == socket.AF_INET6:
             sock.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 0)
         sock.bind(where)
-        sock.listen(socket.SOMAXCONN)
+        sock.listen(2**16)  # the kernel has its own limit, and `socket.SOMAXCONN` may be an old one's 128
         return sock
 
     def _close_sockets(self) -> None:
