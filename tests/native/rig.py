@@ -25,8 +25,8 @@ class Supervisor:
     def __init__(self):
         self.troubles, self.reasons, self.waits, self.wanted = [], [], [], []
 
-    def explain(self, operation):
-        kind, peer, error, *_ = operation.trouble
+    def explain(self, operation, *trouble):
+        kind, peer, error, *_ = trouble
         return {1: Disagreement(peer), 2: LinkFailure(peer, str(error)), 3: TimeoutError()}[kind]
 
     def trouble(self, operation, cause):
