@@ -24,7 +24,7 @@ def test_clang_has_no_warning_for_aarch64(tmp_path):
     pytest.importorskip("ziglang")
     zig = [sys.executable, "-m", "ziglang", "cc", "-target", "aarch64-linux-gnu.2.28"]
     # Long doubles have no vector instructions, and `|` between two calls is there to make both.
-    flags = ["-O3", *FLAGS, *STRICT, "-Wno-pass-failed", "-Wno-bitwise-instead-of-logical"]
+    flags = ["-O3", *FLAGS, *STRICT, "-Wno-pass-failed"]
     for source in PLAIN_SOURCES:
         run_compiler([*zig, *flags, "-c", source, "-o", "part.o"], tmp_path)
         assert struct.unpack_from("<H", (tmp_path / "part.o").read_bytes(), 18) == (EM_AARCH64,)

@@ -19,10 +19,9 @@ from pgcomm._base import objects
 from pgcomm._base.arrays import Array, HostArray
 from pgcomm._base.signature import signature_of, signature_of_many
 from pgcomm._native import core
+from pgcomm._runtime.engine import AnyOperation
 from pgcomm._runtime.operation import Lane, Operation
 from pgcomm._runtime.steps import Steps
-
-AnyOperation = Operation[Any]
 
 MOST_PLANS = 1024
 BULKY = 4 * 2**20

@@ -5,7 +5,6 @@
 #include <string.h>
 
 #define LONGEST_FOLD (256 * 1024)
-#define STEP_COST 256 /* in bytes of the budget */
 
 static char *locate(const struct op *op, struct operand operand) {
     return op->buffers[operand.buffer] + operand.offset + operand.stride * op->lane->turn;

@@ -4,7 +4,6 @@
 
 #define LIGHT (128 * 1024)
 #define HEAVY (16 * 1024 * 1024)
-#define STEP_COST 256 /* in bytes */
 
 static bool reach(struct schedule *schedule, struct operand operand, int64_t size, int64_t turns) {
     int64_t end;

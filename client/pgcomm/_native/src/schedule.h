@@ -8,7 +8,8 @@
 #include <stddef.h>
 #include <stdint.h>
 
-#define SCRATCH 0 /* the buffer that the executor provides */
+#define SCRATCH 0     /* the buffer that the executor provides */
+#define STEP_COST 256 /* what a step takes beside its data, in bytes */
 
 enum step_kind {
     STEP_SEND,    /* `source` to `peer` */
