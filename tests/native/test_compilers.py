@@ -23,7 +23,7 @@ def test_clang_has_no_warning_for_aarch64(tmp_path):
     """Without the binding, which would need the headers of a Python for Arm."""
     pytest.importorskip("ziglang")
     zig = [sys.executable, "-m", "ziglang", "cc", "-target", "aarch64-linux-gnu.2.28"]
-    # Long doubles have no vector instructions, and `|` between two calls is there to make both.
+    # Long doubles have no vector instructions.
     flags = ["-O3", *FLAGS, *STRICT, "-Wno-pass-failed"]
     for source in PLAIN_SOURCES:
         run_compiler([*zig, *flags, "-c", source, "-o", "part.o"], tmp_path)
