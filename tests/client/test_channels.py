@@ -1,14 +1,19 @@
 """Channels and subgroups by the thousand, their closing, and the spellings of their names."""
 
 import asyncio
+import contextlib
 import enum
 import resource
+import socket
+import time
+from unittest import mock
 
 import numpy as np
 import psutil
 import pytest
 
 import pgcomm
+from pgcomm._transport.link_manager import LinkManager
 from tests.support.ranks import hear, say
 
 transports = pytest.mark.parametrize("env", [{}, {"PGCOMM_TRANSPORT": "tcp"}], ids=["shm", "tcp"])
@@ -125,6 +130,30 @@ def test_running_out_of_descriptors_names_the_limit(ranks, env):
             assert "ulimit -n" in str(error) and "firewall" not in str(error), (limited, error)
         for process in group:
             process.call(allow_descriptors, 1024)
+
+
+async def dial_with_the_last_descriptor(g):
+    await g.all_reduce(np.ones(1))
+    explain = LinkManager._cannot_connect
+
+    def explain_late(*arguments):
+        time.sleep(0.2)  # the peer has every chance to report first
+        return explain(*arguments)
+
+    with mock.patch.object(LinkManager, "_cannot_connect", explain_late), contextlib.ExitStack() as taken:
+        if g.rank == 0:
+            allow_descriptors(256)
+            with socket.socket(), contextlib.suppress(OSError):
+                while True:
+                    taken.enter_context(socket.socket())
+        else:
+            await g.barrier()  # so that rank 0 dials
+        await asyncio.gather(g.recv(np.ones(1), 1 - g.rank), *([] if g.rank else [g.barrier()]))
+
+
+def test_a_link_that_only_one_end_could_set_up_names_the_limit_at_both(ranks):
+    for error in ranks(2).errors(dial_with_the_last_descriptor):
+        assert "ulimit -n" in str(error)
 
 
 class Name(str, enum.Enum):  # noqa: UP042, since this kind prints as "Name.A"

@@ -69,6 +69,7 @@ class LinkManager:
         self._lanes: dict[bytes, tuple[Lane, bool]] = {}  # and whether the links are those for its messages
         self._links: dict[bytes, dict[int, _Opened]] = {}  # a peer may open one before its lane is made here
         self._failures: dict[Key, str] = {}
+        self._unusable: list[socket.socket] = []  # the peer would report their closing ahead of the cause
         self._dials: dict[Key, asyncio.Task[None]] = {}
         self._dialling = defaultdict[int, asyncio.Semaphore](lambda: asyncio.Semaphore(_DIALS_AT_ONCE))
         self._endpoints: dict[int, m.Endpoint] = {}
@@ -119,6 +120,8 @@ class LinkManager:
         self._closed = True
         for links in {*self._lanes, *self._links}:
             self._drop(links, patiently)
+        while self._unusable:
+            self._unusable.pop().close()
 
     async def closed(self) -> None:
         if self._closing:
@@ -237,7 +240,7 @@ class LinkManager:
                 if monotonic() - started < self._listener.timeout:
                     raise
             finally:
-                if opened is None:
+                if opened is None and sock not in self._unusable:
                     sock.close()
 
     async def _knock(self, sock: socket.socket, endpoint: m.Endpoint, key: Key) -> _Opened | None:
@@ -252,10 +255,11 @@ class LinkManager:
         try:
             if not hmac.compare_digest(await read(sock, _PROOF_SIZE), self._proof(b"answer", nonce, ours)):
                 raise Stranger("the process there is not a member")
-            if verdict == _NO_DESCRIPTORS or (
-                verdict == _ACCEPTED and sock.family == socket.AF_UNIX and not segments
-            ):
-                raise OSError(errno.EMFILE, "one end has no descriptor for the memory")
+            if verdict == _NO_DESCRIPTORS:
+                raise OSError(errno.EMFILE, "the peer has no descriptor for the memory")
+            if verdict == _ACCEPTED and sock.family == socket.AF_UNIX and not segments:
+                self._unusable.append(sock)
+                raise OSError(errno.EMFILE, "this end has no descriptor for the memory")
             return _Opened(sock, segments.pop() if segments else -1, True) if verdict == _ACCEPTED else None
         finally:
             for segment in segments:

@@ -16,7 +16,7 @@ from pgproto.address import is_loopback
 
 MAGIC = b"PGL1"
 FULL = b"PGL!"  # in its place, from a process that cannot keep the connection
-NO_DESCRIPTORS = (errno.EMFILE, errno.ENFILE)
+NO_DESCRIPTORS = (errno.EMFILE, errno.ENFILE, errno.ETOOMANYREFS)  # the last: too many are in flight
 ID_SIZE = NONCE_SIZE = 16
 
 Visitor = Callable[[socket.socket, bytes], Awaitable[bool]]
