@@ -337,6 +337,17 @@ class Step:
     ranks: Ranks = NO_RANKS
 
 
+@dataclass(slots=True, weakref_slot=True)
+class Call:
+    """What the entries of a timeline that have this `number` share."""
+
+    number: int
+    lane: str
+    ranks: Ranks
+    signature: dict[str, str]
+    site: str
+
+
 @dataclass(slots=True)
 class Report(Message):
     generation: int | None = None

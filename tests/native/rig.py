@@ -69,6 +69,7 @@ class Rank:
 
     def _message(self, sending, data, peer, tag=0, timeout=TIMEOUT):
         operation = self.operation("send" if sending else "recv")
+        operation.tag = tag
         operation.load_messages(((sending, peer, tag, 0, b"", data, ()),))
         return operation.start(timeout, data, ordered=False)
 

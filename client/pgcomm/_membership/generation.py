@@ -25,6 +25,7 @@ from pgcomm._membership.reports import Reports
 from pgcomm._native import core
 from pgcomm._runtime.engine import AnyOperation, Engine, Trouble
 from pgcomm._runtime.operation import Lane
+from pgcomm._runtime.ring import Ring
 from pgcomm._runtime.steps import Disagreement, LinkFailure
 from pgcomm._transport.link_manager import LinkManager
 from pgcomm._transport.listener import Listener
@@ -53,6 +54,7 @@ class Generation:
         self.machines = from_blocks(formed.layout)
         self.session = session
         native = core.Engine()
+        self.ring = Ring(native)
         native.start()
         self.engine = Engine(session.background, self, native)
         self.endpoint = listener.endpoint

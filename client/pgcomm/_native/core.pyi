@@ -38,6 +38,8 @@ class Schedule:
 class Engine:
     def __new__(cls, clock: Any = ..., /) -> Self:
         """`clock` is a buffer of one double, to read the time from in place of the system."""
+    def record_in(self, memory: Any, number: Callable[[Any, Signature, CodeType, int], int], /) -> None:
+        """Before its first operation: keep a ring there. `number` gets a call's lane, signature and site."""
     def start(self) -> None:
         """Start its thread."""
     def serve(self) -> None:
@@ -95,6 +97,7 @@ class Operation:
     thread: int
     seq: int  # -1 for messages
     tag: int
+    nbytes: int  # for the ring, if more than its schedules and messages show
     sender: int  # of its first receive
     started: float
     deadline: float

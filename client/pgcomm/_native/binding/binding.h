@@ -14,6 +14,7 @@
 #include <string.h>
 
 #define HISTORY 8
+#define NUMBERED_CALLS 256
 
 #ifdef Py_GIL_DISABLED
 #define BEGIN_EXCLUSIVE(object) Py_BEGIN_CRITICAL_SECTION(object)
@@ -31,10 +32,19 @@ typedef struct {
     PyObject *tables;
 } Schedule;
 
+struct numbered_call {
+    PyObject *signature, *code;
+    long offset;
+    uint64_t lane, asked_at;
+    uint32_t number;
+};
+
 typedef struct {
     PyObject_HEAD struct engine engine;
     unsigned forks; /* how many there had been when it was made */
-    Py_buffer clock;
+    Py_buffer clock, ring;
+    PyObject *numberer;
+    struct numbered_call calls[NUMBERED_CALLS]; /* a cache of its answers */
 } Engine;
 
 struct caller {
@@ -155,11 +165,14 @@ static inline void tell_of_error(void *object, PyObject *method, PyObject *more)
 /* These return false with an exception set. */
 bool find_call_site(PyObject **code, long *offset);
 bool find_origin(Operation *);
+bool number_call(Operation *);
 void operation_init(Operation *, Lane *, PyObject *signature, uint64_t digest);
 bool operation_submit(Operation *, bool ordered, double timeout);
 /* Under the lock: true if it has ended and the engine lets go of it. `operation_release` must follow. */
 bool operation_take(Operation *);
 void operation_release(Operation *);
+PyObject *engine_record_in(Engine *, PyObject *arguments);
+void engine_forget_ring(Engine *);
 void lane_remember(Lane *, const struct record *);
 PyObject *lane_call(Lane *, PyObject *const *arguments, Py_ssize_t count);
 PyObject *lane_message(Lane *, PyObject *const *arguments, Py_ssize_t count);

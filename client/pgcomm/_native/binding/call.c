@@ -282,7 +282,7 @@ PyObject *lane_message(Lane *self, PyObject *const *arguments, Py_ssize_t count)
         operation->value = Py_NewRef(sending ? Py_None : x);
         operation->record.code = Py_NewRef(code);
         operation->record.offset = offset;
-        operation->record.tag = tag;
+        operation->op.tag = tag;
         if (operation_submit(operation, false, timeout)) result = (PyObject *)operation;
         else Py_DECREF(operation);
     } else if (fine && !plan) {

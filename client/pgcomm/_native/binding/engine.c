@@ -31,6 +31,7 @@ static PyObject *stop(Engine *self, NO_ARGUMENTS) {
 static void engine_dealloc(Engine *self) {
     if (self->forks == shared.forks) engine_stop(&self->engine);
     PyBuffer_Release(&self->clock);
+    engine_forget_ring(self);
     free_object(self);
 }
 
@@ -126,6 +127,7 @@ static PyObject *next_wanted(Engine *self, NO_ARGUMENTS) {
 }
 
 static PyMethodDef methods[] = {
+    METHOD("record_in", engine_record_in, METH_VARARGS),
     METHOD("start", start, METH_NOARGS),
     METHOD("stop", stop, METH_NOARGS),
     METHOD("serve", serve, METH_NOARGS),

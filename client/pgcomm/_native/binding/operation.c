@@ -97,6 +97,7 @@ bool operation_take(Operation *self) {
 void operation_release(Operation *self) {
     bool done = self->op.state == OP_DONE;
     self->record.seq = self->op.seq;
+    self->record.tag = self->op.tag;
     self->record.started = self->op.started;
     if (done && !self->op.quiet) lane_remember(self->lane, &self->record);
     if (!done || !receives(&self->op)) drop_memory(self); /* a receive may yet be put back */
@@ -112,6 +113,7 @@ static void leave_with(Operation *self) {
 }
 
 bool operation_submit(Operation *self, bool ordered, double timeout) {
+    if (!number_call(self)) return false;
     if (enter(self->lane->engine)) {
         bool accepted = self->held = op_submit(&self->op, ordered, timeout);
         if (accepted) Py_INCREF((PyObject *)self);
@@ -354,7 +356,8 @@ static PyMemberDef members[] = {
     {"lane", T_OBJECT, offsetof(Operation, lane), READONLY, NULL},
     {"signature", T_OBJECT, offsetof(Operation, record.signature), READONLY, NULL},
     {"task", T_OBJECT, offsetof(Operation, task), READONLY, NULL},
-    {"tag", T_LONGLONG, offsetof(Operation, record.tag), 0, NULL},
+    {"tag", T_LONGLONG, offsetof(Operation, op.tag), 0, NULL},
+    {"nbytes", T_ULONGLONG, offsetof(Operation, op.bytes), 0, NULL},
     {"seq", T_LONGLONG, offsetof(Operation, op.seq), READONLY, NULL},
     {"quiet", T_BOOL, offsetof(Operation, op.quiet), READONLY, NULL},
     {"thread", T_ULONG, offsetof(Operation, thread), READONLY, NULL},

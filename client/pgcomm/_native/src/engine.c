@@ -135,6 +135,7 @@ static void give_core_away(struct engine *engine) {
     sched_yield();
     engine_lock(engine);
     engine->crowded = (engine->now = engine_time(engine)) - before > REAL_YIELD;
+    if (engine->crowded) time_yielded += engine->now - before;
 }
 
 static void attend(struct task *task) {

@@ -9,6 +9,7 @@
 #pragma once
 
 #include "link.h"
+#include "ring.h"
 #include "schedule.h"
 #include "strided.h"
 #include <pthread.h>
@@ -69,6 +70,10 @@ struct op {
     int64_t seq;   /* -1 for messages */
     uint64_t digest, origins;
     double started, deadline, event_at;
+    /* For the ring alone. */
+    int64_t tag;
+    uint64_t bytes;
+    uint32_t call;
 
     const struct schedule *schedule;
     char **buffers;
@@ -127,6 +132,7 @@ struct engine {
     double now, review_at, busy_at;
     int drivers, idle_polls;
     bool crowded; /* the last yield let another thread run */
+    struct ring ring;
 
     int epoll, wake_fd, event_fd; /* the last becomes readable when the owner should look */
     bool announced;

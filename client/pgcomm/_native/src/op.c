@@ -40,6 +40,7 @@ static void begin(struct op *op) {
     review_by(op->lane->engine, MAX(op->started + SLOW, op->lane->engine->now + REVIEW));
     if (op->schedule) {
         op->state = OP_RUNNING;
+        op->bytes = MAX(op->bytes, op->schedule->bytes);
         task_activate(&op->lane->task);
     } else if (op->scripted) {
         op->state = OP_PAUSED;
@@ -71,6 +72,7 @@ bool op_submit(struct op *op, bool ordered, double timeout) {
     struct engine *engine = lane->engine;
     op->started = engine->now = engine_time(engine);
     if (lane->freed || (lane->closed && !op->quiet)) return false;
+    if (engine->ring.memory && engine->now >= engine->ring.sample_at) ring_sample(&engine->ring, engine->now);
     op->deadline = op->started + timeout;
     review_by(engine, op->deadline);
     list_append(&engine->pending, &op->pending);
@@ -106,6 +108,20 @@ bool op_can_end(const struct op *op) {
     return !op_ended(op) && !in_use;
 }
 
+static void record(const struct op *op) {
+    struct engine *engine = op->lane->engine;
+    struct ring_entry entry = {.started = op->started,
+                               .ended = engine->now,
+                               .number = op->seq >= 0 ? op->seq : op->tag,
+                               .bytes = op->bytes,
+                               .call = op->call,
+                               .peer = op->part_count == 1 ? op->parts[0].peer : ANY_PEER,
+                               .ordered = op->seq >= 0,
+                               .failed = op->state == OP_FAILED};
+    for (size_t i = 0; i < op->part_count; i++) entry.bytes += op->parts[i].size;
+    ring_add(&engine->ring, entry);
+}
+
 bool op_end(struct op *op, enum op_state state) {
     struct lane *lane = op->lane;
     if (!op_can_end(op)) return false;
@@ -114,6 +130,7 @@ bool op_end(struct op *op, enum op_state state) {
     if (!was_pending) return true;
     list_remove(&op->pending);
     lane->pending--;
+    if (lane->engine->ring.memory && !op->quiet) record(op);
     if (op->slow) {
         lane->engine->slow_changed = true;
         review_by(lane->engine, lane->engine->now + REVIEW);

@@ -57,6 +57,9 @@ bool schedule_check(struct schedule *schedule) {
             }
         }
     }
+    for (size_t i = SCRATCH + 1; i < schedule->buffer_count; i++)
+        schedule->bytes = schedule->buffer_count <= 3 ? MAX(schedule->bytes, schedule->extents[i])
+                                                      : schedule->bytes + schedule->extents[i];
     schedule->heavy = bytes >= HEAVY;
     schedule->light = bytes <= LIGHT;
     return schedule->buffer_count > SCRATCH;

@@ -50,6 +50,7 @@ struct schedule {
     /* What `schedule_check` finds. */
     size_t *extents; /* how large each buffer must be; the caller provides the room, zeroed */
     size_t most_strands;
+    size_t bytes;  /* of the larger of a source and a target, or of all of a list of buffers */
     int64_t ranks; /* how large the group must be */
     bool heavy;    /* it moves so much that waking a thread is nothing to it */
     bool light;    /* it moves so little that it may run with the GIL held */
