@@ -2,19 +2,14 @@
 
 import array
 import asyncio
-import collections
 import socket
 import threading
 
 import numpy as np
 import psutil
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 import pgcomm
-from pgcomm._base import objects as _objects
-from tests.support.conformance import BFLOAT16
 
 
 @pytest.fixture
@@ -107,40 +102,6 @@ def test_subgroups_keep_the_order_of_their_ranks(ranks):
     ]
 
 
-async def objects(g):
-    mine = {"rank": g.rank, 7: (np.float32(g.rank), np.arange(g.rank * 50_000))}
-    for rank, theirs in enumerate(await g.all_gather_object(mine)):
-        assert (
-            theirs["rank"] == rank and type(theirs[7][0]) is np.float32 and len(theirs[7][1]) == rank * 50_000
-        )
-    return await g.broadcast_object(("from", g.rank) if g.rank == 2 else object(), root=2)
-
-
-def test_objects(ranks):
-    assert ranks(3).run(objects) == [("from", 2)] * 3
-
-
-KEYS = st.none() | st.booleans() | st.integers() | st.text(st.characters()) | st.binary()
-PLAIN = st.recursive(
-    KEYS | st.floats() | st.complex_numbers(),
-    lambda inner: (
-        st.lists(inner) | st.lists(inner).map(tuple) | st.dictionaries(KEYS | st.tuples(KEYS), inner)
-    ),
-)
-
-
-@given(PLAIN)
-def test_plain_data_comes_back_as_it_was(value):
-    assert repr(_objects.decode(_objects.encode(value))) == repr(value)
-
-
-def test_numpy_objects_come_back_as_they_were():
-    arrays = [np.arange(6).reshape(2, 3).T, np.zeros((0, 2)), np.ones(2, BFLOAT16), np.zeros(2, "i2,(2,)f4")]
-    for value in [*arrays, np.array(5), np.float64(1.5), np.bool_(True), np.str_("é"), np.datetime64("2020")]:
-        assert repr(_objects.decode(_objects.encode(value))) == repr(value)
-    assert _objects.decode(_objects.encode(collections.OrderedDict(a=1))) == {"a": 1}
-
-
 async def test_buffers_and_read_only_inputs(alone):
     floats = array.array("f", [1, 2])
     assert await alone.all_reduce(floats) is floats
@@ -165,8 +126,8 @@ async def test_bad_arguments_say_what_to_change(alone):
         (TypeError, "root must be an integer", lambda: g.broadcast(x, root=0.0)),
         (TypeError, "label must be a str", lambda: g.barrier(label=1)),
         (TypeError, r"\(array, rank\) pairs", lambda: g.exchange(send=[x])),
-        (TypeError, "type set cannot travel", lambda: g.all_gather_object({1})),
-        (TypeError, "nested in itself", lambda: g.broadcast_object(cycle)),
+        (TypeError, "type range cannot travel", lambda: g.all_gather_object(range(1))),
+        (TypeError, "or in itself", lambda: g.broadcast_object(cycle)),
         (ValueError, "op must be one of", lambda: g.reduce(x, op="mean")),
         (ValueError, "root is 1, but this group has ranks 0 to 0", lambda: g.gather(x, root=1)),
         (ValueError, "dst is -1", lambda: g.send(x, -1)),

@@ -5,7 +5,7 @@ from typing import Any, Self, TypeVar
 
 from pgcomm._api import arguments
 from pgcomm._api.scope import Scope
-from pgcomm._base import objects
+from pgcomm._backends.host.objects import pack
 from pgcomm._runtime.operation import Operation
 from pgcomm._runtime.steps import Steps
 from pgcomm._runtime.work import Work
@@ -181,19 +181,27 @@ class Channel:
     def all_gather_object(
         self, obj: Any, *, label: str | None = None, timeout: float | None = None
     ) -> Work[list[Any]]:
-        """A list of every rank's `obj`: plain data, encoded at the call in one go, so keep it small.
+        """A list of copies of every rank's `obj`. Cancelling ends the generation.
 
-        Cancelling ends the generation.
+        An object is plain data, which may hold NumPy arrays and CPU tensors. It is encoded at the call, but
+        its arrays must be left alone until the work has ended.
         """
-        return self._dispatcher.without_arrays("all_gather_object", label, timeout, self._gather_objects, obj)
+        return self._dispatcher.without_arrays(
+            "all_gather_object", label, timeout, self._all_gather_object, obj
+        )
+
+    def gather_object(
+        self, obj: Any, root: int = 0, *, label: str | None = None, timeout: float | None = None
+    ) -> Work[list[Any] | None]:
+        """Copies of every rank's `obj` on `root`; None elsewhere. Cancelling ends the generation."""
+        return self._dispatcher.without_arrays(
+            "gather_object", label, timeout, self._gather_object, obj, root, root=root
+        )
 
     def broadcast_object(
         self, obj: Any = None, root: int = 0, *, label: str | None = None, timeout: float | None = None
     ) -> Work[Any]:
-        """A copy of the root's `obj`: plain data, encoded at the call in one go, so keep it small.
-
-        Cancelling ends the generation.
-        """
+        """A copy of the root's `obj`. Cancelling ends the generation."""
         return self._dispatcher.without_arrays(
             "broadcast_object", label, timeout, self._broadcast_object, obj, root, root=root
         )
@@ -235,6 +243,25 @@ class Channel:
         """
         return self._lane.message(False, y, src, tag, label, timeout, stream)
 
+    def send_object(
+        self, obj: Any, dst: int, tag: int = 0, *, label: str | None = None, timeout: float | None = None
+    ) -> Work[None]:
+        """Send `obj` to the `recv_object` of `dst` with the same tag, in order. It may wait for that call.
+
+        Cancelling ends the generation.
+        """
+        return self._dispatcher.send_object(obj, dst, tag, label, timeout)
+
+    def recv_object(
+        self, src: int, tag: int = 0, *, label: str | None = None, timeout: float | None = None
+    ) -> Work[Any]:
+        """The next object that `src` sends with this tag. Waiting holds up nothing else.
+
+        Cancelling is harmless until an object of over 496 bytes has begun to arrive. Then it ends the
+        generation.
+        """
+        return self._dispatcher.recv_object(src, tag, label, timeout)
+
     def exchange(
         self,
         send: Iterable[tuple[Any, int]] = (),
@@ -264,12 +291,15 @@ class Channel:
     def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> Work[None]:
         return self._scope.close(error)
 
-    def _gather_objects(self, operation: Operation[Any], obj: Any) -> Steps[list[Any]]:
-        return self._dispatcher.host.all_gather_object(operation, objects.encode(obj))
+    def _all_gather_object(self, operation: Operation[Any], obj: Any) -> Steps[list[Any]]:
+        return self._dispatcher.host.objects.all_gather(operation, pack(obj))
+
+    def _gather_object(self, operation: Operation[Any], obj: Any, root: int) -> Steps[list[Any] | None]:
+        return self._dispatcher.host.objects.gather(operation, pack(obj), int(root))
 
     def _broadcast_object(self, operation: Operation[Any], obj: Any, root: int) -> Steps[Any]:
-        encoded = objects.encode(obj) if root == self._lane.rank else None
-        return self._dispatcher.host.broadcast_object(operation, encoded, int(root))
+        packed = pack(obj if root == self._lane.rank else None)
+        return self._dispatcher.host.objects.broadcast(operation, packed, int(root))
 
     def _barrier(self, operation: Operation[None], label: str | None) -> Steps[None]:
         awaited = (self._dispatcher.arrive(operation, label, m.Ok),)

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from pgcomm._api import arguments
+from pgcomm._backends.host import objects
 from pgcomm._backends.host.backend import HostBackend
 from pgcomm._backends.interface import Backend, Options, Transfer
 from pgcomm._base.arrays import Array
@@ -100,6 +101,14 @@ class Dispatcher:
         return backend.messages(
             "exchange", transfers, integer(tag, "tag"), result, self.options(*options), None
         )
+
+    def send_object(self, obj: Any, dst: int, tag: int, *options: Any) -> Work[None]:
+        peer, tag = arguments.rank_in(self.place, dst, "dst"), integer(tag, "tag")
+        return objects.send_object(self.lane, objects.pack(obj), peer, tag, self.options(*options))
+
+    def recv_object(self, src: int, tag: int, *options: Any) -> Work[Any]:
+        peer, tag = arguments.rank_in(self.place, src, "src"), integer(tag, "tag")
+        return objects.recv_object(self.lane, peer, tag, self.options(*options))
 
     def recv_from_any(self, y: Any, tag: int, timeout: float) -> Operation[Any]:
         """A `recv` of a host array from whichever rank sends first, as torch has it. `sender` tells which."""

@@ -135,7 +135,7 @@ class Group(Channel):
                 if isinstance(color, str)
                 else operator.index(color)
             )
-            return choose(plain, self._gather_objects(operation, [plain, integer(key, "key")]))
+            return choose(plain, self._all_gather_object(operation, [plain, integer(key, "key")]))
 
         def choose(ours: object, gathering: Steps[list[Any]]) -> Steps[Group | None]:
             choices = yield from gathering

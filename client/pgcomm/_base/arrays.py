@@ -1,7 +1,9 @@
 """Arrays of any library, seen in one way."""
 
+import contextlib
 import ctypes
 import functools
+import importlib
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -49,6 +51,17 @@ def _element_of_torch(dtype: Any) -> Element:
     return Element(name, "V", np.dtype((np.void, itemsize)))
 
 
+def dtype_named(name: str) -> np.dtype[Any]:
+    """For a name that a peer has sent."""
+    if name.startswith(("bfloat", "float8", "float6", "float4", "int2", "int4", "uint2", "uint4")):
+        with contextlib.suppress(ImportError):
+            importlib.import_module("ml_dtypes")  # teaches NumPy these names
+    with contextlib.suppress(TypeError, ValueError, SyntaxError):
+        if not (dtype := np.dtype(name)).hasobject:
+            return dtype
+    raise TypeError(f"NumPy knows no dtype {name}: install ml_dtypes, or use torch tensors")
+
+
 class Array:
     """A caller's array. `data` is a view of its memory, and `original` is what the caller gets back."""
 
@@ -92,7 +105,7 @@ class _Tensor(Array):
     __slots__ = ()
 
     def new(self, shape: Shape) -> Array:
-        return _from_tensor(self.allocator(shape)())
+        return of_tensor(self.allocator(shape)())
 
     def allocator(self, shape: Shape) -> Callable[[], Any]:
         return functools.partial(sys.modules["torch"].empty, shape, dtype=self.original.dtype, device="cpu")
@@ -143,10 +156,18 @@ def view_at(
     return np.ndarray(shape, dtype, memory, address - 1, strides)
 
 
+def is_tensor(value: object) -> bool:
+    return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
+
+
+def of_numpy(data: HostArray) -> Array:
+    return Array(data, element_of(data.dtype), data)
+
+
 def on_host(value: Any) -> Array | None:
     """`value` as an array in host memory, or None if it is an array somewhere else."""
-    if (torch := sys.modules.get("torch")) and isinstance(value, torch.Tensor):
-        return _from_tensor(value) if value.is_cpu else None
+    if is_tensor(value):
+        return of_tensor(value) if value.is_cpu else None
     if isinstance(value, (np.ndarray, np.generic)):
         if isinstance(value, np.ma.MaskedArray):
             raise TypeError("a masked array would lose its mask: pass its .data or .filled()")
@@ -223,7 +244,7 @@ def tensor_layout(tensor: Any) -> tuple[Element, int, Shape | None]:
     return element, address, strides
 
 
-def _from_tensor(tensor: Any) -> Array:
+def of_tensor(tensor: Any) -> Array:
     element, address, strides = tensor_layout(tensor)
     # Not tensor.numpy(): that refuses bfloat16, and forbids resizing the storage ever after.
     data = view_at(address, tensor.shape, strides, element.storage, tensor.untyped_storage())

@@ -32,6 +32,9 @@ def end_turn_at(time: float, /) -> None:
 def choose_kernels(portable: bool, /) -> None:
     """True: those for any processor. False, as at first: the fastest for this one."""
 
+def is_plain(value: object, depth: int, bulky: int, /) -> bool:
+    """Whether it has only msgpack's own types, at most `depth` deep, and no bytes as long as `bulky`."""
+
 class Schedule:
     def __new__(cls, steps: bytes, strand_ends: bytes, rounds: bytes, buffers: int, /) -> Self: ...
 

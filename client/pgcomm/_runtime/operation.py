@@ -192,8 +192,8 @@ class Operation(core.Operation, Work[T]):
     def _withdrawn(self) -> bool:
         if self.undo is None:
             return self.withdraw(asyncio.CancelledError())
-        if undone := self.undo():
-            self.fail(asyncio.CancelledError())
+        if (undone := self.undo()) and not self.fail(asyncio.CancelledError()) and self._done:
+            self._error = self._error or asyncio.CancelledError()  # it succeeded meanwhile
         return undone
 
 

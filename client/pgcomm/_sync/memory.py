@@ -1,6 +1,5 @@
 """Views, copies and new arrays, alike for every library and device."""
 
-import contextlib
 import importlib
 import math
 import sys
@@ -10,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pgcomm._api import arguments
-from pgcomm._base.arrays import Array, Shape, fields_beside_gaps
+from pgcomm._base.arrays import Array, Shape, dtype_named, fields_beside_gaps, is_tensor
 from pgcomm._base.settings import text
 from pgcomm._sync import layout
 from pgcomm._sync.layout import Index, Order
@@ -118,43 +117,26 @@ def permuted(array: Array, order: Order) -> Any:
     """With its axes in `order`, as an array that a group takes with the right dtype and stream."""
     if order == tuple(range(len(order))):
         return array.original
-    return array.original.detach().permute(order) if _is_tensor(array) else array.data.transpose(order)
+    return (
+        array.original.detach().permute(order) if is_tensor(array.original) else array.data.transpose(order)
+    )
 
 
 def new(like: Array | None, dtype: str, shape: Shape, order: Order) -> Array:
     """An uninitialised array in the library and on the device of `like`; None means NumPy."""
     stored = tuple(shape[axis] for axis in order)
-    if like is not None and _is_tensor(like):
+    if like is not None and is_tensor(like.original):
         torch = sys.modules["torch"]
         if not isinstance(theirs := getattr(torch, dtype, None), torch.dtype):
             raise TypeError(f"torch has no dtype {dtype}")
         made = torch.empty(stored, dtype=theirs, device=like.original.device)
     elif like is None or like.device == "cpu":
-        made = np.empty(stored, _numpy_dtype(dtype))
+        made = np.empty(stored, dtype_named(dtype))
     else:
-        made = _gpu().empty(stored, _numpy_dtype(dtype), like.data.device.id)
+        made = _gpu().empty(stored, dtype_named(dtype), like.data.device.id)
     array = arguments.readable(made)
     reordered = permuted(array, layout.inverse(order))
     return array if reordered is made else arguments.readable(reordered)
-
-
-def _is_tensor(array: Array) -> bool:
-    return "torch" in sys.modules and isinstance(array.original, sys.modules["torch"].Tensor)
-
-
-def _numpy_dtype(name: str) -> np.dtype[Any]:
-    if name.startswith(("bfloat", "float8", "float4")):
-        with contextlib.suppress(ImportError):
-            importlib.import_module("ml_dtypes")  # teaches NumPy these names
-    try:
-        dtype = np.dtype(name)
-    except (TypeError, ValueError, SyntaxError):
-        dtype = np.dtype(object)
-    if dtype.hasobject:
-        raise TypeError(
-            f"NumPy knows no dtype {name}: pass a tensor as like=, receive in place, or install ml_dtypes"
-        )
-    return dtype
 
 
 def inspect(name: Any, value: Any, writable: bool = False) -> Array:

@@ -37,10 +37,13 @@ class Channel(Closing[AsyncChannel]):
     all_gather_v = operation(AsyncChannel.all_gather_v)
     all_to_all_v = operation(AsyncChannel.all_to_all_v)
     all_gather_object = operation(AsyncChannel.all_gather_object)
+    gather_object = operation(AsyncChannel.gather_object)
     broadcast_object = operation(AsyncChannel.broadcast_object)
     barrier = operation(AsyncChannel.barrier)
     send = operation(AsyncChannel.send)
     recv = operation(AsyncChannel.recv)
+    send_object = operation(AsyncChannel.send_object)
+    recv_object = operation(AsyncChannel.recv_object)
     exchange = operation(AsyncChannel.exchange)
     close = waits(AsyncChannel.close)
 

@@ -1,7 +1,6 @@
 """The host back end: from the caller's arrays to a schedule for the core."""
 
 import functools
-import struct
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,13 +9,13 @@ import numpy as np
 from pgcomm._backends.host import tasks
 from pgcomm._backends.host.collectives import Collectives
 from pgcomm._backends.host.messages import part_for
+from pgcomm._backends.host.objects import ObjectCollectives, pack
 from pgcomm._backends.host.reductions import Reduction, reduction_of
 from pgcomm._backends.host.schedule import BYTE, Schedule, Span
-from pgcomm._backends.host.staging import Copies, Staged, stage
+from pgcomm._backends.host.staging import BULKY, stage, stage_all
 from pgcomm._backends.host.topology import Topology
 from pgcomm._backends.interface import Call, Options, Transfer
-from pgcomm._base import objects
-from pgcomm._base.arrays import Array, HostArray
+from pgcomm._base.arrays import Array
 from pgcomm._base.signature import signature_of, signature_of_many
 from pgcomm._native import core
 from pgcomm._runtime.engine import AnyOperation
@@ -24,7 +23,6 @@ from pgcomm._runtime.operation import Lane, Operation
 from pgcomm._runtime.steps import Steps
 
 MOST_PLANS = 1024
-BULKY = 4 * 2**20
 
 
 class HostBackend:
@@ -33,11 +31,9 @@ class HostBackend:
         self.topology = Topology(machines, lane.rank)
         self._collectives = Collectives(self.topology)
         self._schedule = functools.lru_cache(MOST_PLANS)(functools.partial(_schedule, self._collectives))
-        # An object that fits in a record travels with its length, which saves a round.
-        self._room = max(8, min(248, 2**14 // lane.size))
-        self._record = struct.Struct(f"<Q{self._room}s")
+        self.objects = ObjectCollectives(lane, self._schedule)
         lane.compare_tasks = lambda operation: tasks.compare_tasks(
-            operation, lambda value: self.all_gather_object(operation, objects.encode(value))
+            operation, lambda value: self.objects.all_gather(operation, pack(value))
         )
 
     def collective(self, kind: str, call: Call, options: Options, key: object) -> AnyOperation:
@@ -87,9 +83,8 @@ class HostBackend:
         operation: AnyOperation = Operation(self.lane, signature, signature.digest)
         sizes = tuple([array.data.nbytes for array in arrays])
         schedule = self._schedule("broadcast_many", sizes, root)
-        memories, packing, unpacking = _stage_all(arrays)
+        memories, packing, unpacking = stage_all(arrays)
         operation.load(schedule, memories, *((packing, ()) if root == self.lane.rank else ((), unpacking)))
-        # A model's weights: a server's loop has better things to do than to copy them.
         operation.bulky = sum(sizes) > BULKY
         result = [array.original for array in arrays]
         return operation.start(options.timeout, result, ordered=True, by_task=options.label is None)
@@ -100,36 +95,6 @@ class HostBackend:
         self.lane.plans[key] = plan
 
     # For the bodies of operations
-
-    def all_gather_object(self, operation: AnyOperation, encoded: bytes) -> Steps[list[Any]]:
-        record = self._record
-        records = bytearray(self.lane.size * record.size)
-        yield from operation.run(
-            self._schedule("all_gather", record.size), (record.pack(len(encoded), encoded), records)
-        )
-        lengths, beginnings = [], []
-        for length, beginning in record.iter_unpack(records):
-            lengths.append(length)
-            beginnings.append(beginning[:length])
-        if max(lengths) <= self._room:
-            return objects.decode_each(beginnings)
-        wholes = [np.empty(length, np.uint8) for length in lengths]
-        yield from operation.run(self._schedule("all_gather_v", tuple(lengths)), (encoded, *wholes))
-        decoded = []
-        for whole in wholes:
-            decoded.append(objects.decode(whole))
-            yield None
-        return decoded
-
-    def broadcast_object(self, operation: AnyOperation, encoded: bytes | None, root: int) -> Steps[Any]:
-        record = bytearray(self._record.pack(len(encoded or b""), encoded or b""))
-        yield from operation.run(self._schedule("broadcast", len(record), root), (record, record))
-        length, beginning = self._record.unpack(record)
-        if length <= self._room:
-            return objects.decode(beginning[:length])
-        whole = np.empty(length, np.uint8) if encoded is None else encoded
-        yield from operation.run(self._schedule("broadcast", length, root), (whole, whole))
-        return objects.decode(whole)
 
     def all_gather_counts(self, operation: AnyOperation, count: int) -> Steps[list[int]]:
         counts = np.empty(self.lane.size, np.int64)
@@ -159,7 +124,7 @@ class HostBackend:
         results = [sources[0].new((count, *sources[0].data.shape[1:])) for count in counts]
         sized = results if kind == "all_gather_v" else sources + results
         schedule = self._schedule(kind, tuple([array.data.nbytes for array in sized]))
-        memories, packing, _ = _stage_all(sources)
+        memories, packing, _ = stage_all(sources)
         yield from operation.run(schedule, (*memories, *(result.data for result in results)), packing)
         return [result.convert(result.original) for result in results]
 
@@ -210,15 +175,6 @@ def _schedule(
 ) -> core.Schedule:
     schedule, buffers = write(collectives, kind, nbytes, root, how)
     return schedule.compile(buffers)
-
-
-def _stage_all(arrays: Sequence[Array]) -> tuple[tuple[HostArray | None, ...], Copies, Copies]:
-    staged: list[Staged] = [stage(array) for array in arrays]
-    return (
-        tuple([each.memory for each in staged]),
-        tuple([copy for each in staged for copy in each.packing]),
-        tuple([copy for each in staged for copy in each.unpacking]),
-    )
 
 
 def _converting(run: Steps[None], target: Array) -> Steps[Any]:

@@ -25,7 +25,12 @@ def part_for(
     """`payload` travels in the place of the array, if there is one."""
     sending, array, peer = transfer
     fit = signature_of(None, label, array.device, array.element, array.data.shape)
-    memory, packing, unpacking = stage(payload or array)
+    return part_of(sending, peer, tag, fit, site, payload or array)
+
+
+def part_of(sending: bool, peer: int, tag: int, fit: Signature, site: Site, array: Array) -> Part:
+    """The two ends must have the same `fit`."""
+    memory, packing, unpacking = stage(array)
     return sending, peer, tag, fit.digest, _description(fit, site), memory, packing if sending else unpacking
 
 

@@ -1,10 +1,13 @@
 """An array whose elements do not lie as they travel goes by way of a packed copy, which the core makes."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from pgcomm._base.arrays import Array, HostArray, fields_beside_gaps
+
+BULKY = 4 * 2**20  # a server's loop has better things to do than to move more than this
 
 Copies = tuple[tuple[HostArray, HostArray, bool], ...]  # source, target, and whether to swap the bytes
 
@@ -31,3 +34,12 @@ def stage(array: Array | None) -> Staged:
     else:
         pairs = [(data, packed)]
     return Staged(packed, tuple((a, b, swap) for a, b in pairs), tuple((b, a, swap) for a, b in pairs))
+
+
+def stage_all(arrays: Sequence[Array]) -> tuple[tuple[HostArray | None, ...], Copies, Copies]:
+    staged = [stage(array) for array in arrays]
+    return (
+        tuple([each.memory for each in staged]),
+        tuple([copy for each in staged for copy in each.packing]),
+        tuple([copy for each in staged for copy in each.unpacking]),
+    )

@@ -174,6 +174,7 @@ void operation_release(Operation *);
 PyObject *engine_record_in(Engine *, PyObject *arguments);
 void engine_forget_ring(Engine *);
 void lane_remember(Lane *, const struct record *);
+PyObject *is_plain(PyObject *module, PyObject *arguments);
 PyObject *lane_call(Lane *, PyObject *const *arguments, Py_ssize_t count);
 PyObject *lane_message(Lane *, PyObject *const *arguments, Py_ssize_t count);
 PyObject *operation_load(Operation *, PyObject *arguments);

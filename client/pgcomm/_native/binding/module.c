@@ -35,9 +35,13 @@ static PyObject *choose_kernels(PyObject *Py_UNUSED(module), PyObject *portable)
 }
 
 static PyMethodDef functions[] = {
-    METHOD("configure", configure, METH_VARARGS),     METHOD("call_site", call_site, METH_NOARGS),
-    METHOD("new_segment", new_segment, METH_NOARGS),  METHOD("end_turn_at", end_turn_at, METH_O),
-    METHOD("choose_kernels", choose_kernels, METH_O), {0},
+    METHOD("configure", configure, METH_VARARGS),
+    METHOD("call_site", call_site, METH_NOARGS),
+    METHOD("new_segment", new_segment, METH_NOARGS),
+    METHOD("end_turn_at", end_turn_at, METH_O),
+    METHOD("choose_kernels", choose_kernels, METH_O),
+    METHOD("is_plain", is_plain, METH_VARARGS),
+    {0},
 };
 
 static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "pgcomm._native.core", .m_size = -1,

@@ -12,9 +12,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from pgcomm._api.group import Group
-from pgcomm._base import objects
 from pgcomm._base.errors import Error, GroupError, GroupTimeout, PeerError, StoreTimeout, TransportError
 from pgcomm._control.store import Store
+from pgcomm._runtime import objects
 from pgcomm._sync.weights.board import Board, Offer, id_of, leave, read_receipt, unless
 from pgproto.text import duration
 

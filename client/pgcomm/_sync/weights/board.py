@@ -14,10 +14,11 @@ from urllib.parse import quote, unquote
 
 from pgcomm._api.group import Group
 from pgcomm._api.join import join
-from pgcomm._base import objects, settings
+from pgcomm._base import settings
 from pgcomm._base.errors import Error, JoinError, restate
 from pgcomm._base.settings import seconds, text
 from pgcomm._control.store import Store, connect
+from pgcomm._runtime import objects
 from pgcomm._runtime.background import Opening
 from pgcomm._sync.procedure import describe
 

@@ -10,10 +10,10 @@ import os
 from collections.abc import Callable
 
 from pgcomm._api.group import Group
-from pgcomm._base import objects
 from pgcomm._base.errors import Error, GroupError, GroupTimeout, PeerError, restate
 from pgcomm._base.log import log
 from pgcomm._control.store import Store, Watch
+from pgcomm._runtime import objects
 from pgcomm._runtime.background import Task
 from pgcomm._runtime.work import until_done
 from pgcomm._sync.weights.board import Board, Offer, Receipt, leave, read_offer, unless

@@ -6,9 +6,10 @@ from time import monotonic
 from typing import Any, NamedTuple
 
 from pgcomm._api.group import Group
-from pgcomm._base import objects, settings
+from pgcomm._base import settings
 from pgcomm._base.errors import Error, GroupError
 from pgcomm._base.settings import integer, seconds
+from pgcomm._runtime import objects
 from pgcomm._runtime.background import Opening, Task
 from pgcomm._runtime.work import Work
 from pgcomm._sync.weights.audience import Audience, Delivery
