@@ -14,7 +14,7 @@ ifeq ($(shell uname -m),x86_64)
 SYSTEM_PACKAGES += gcc-aarch64-linux-gnu libc6-dev-arm64-cross
 endif
 
-.PHONY: demo test test-python lint bench wheel clean system-packages
+.PHONY: demo test test-python test-torch lint bench wheel clean system-packages
 
 demo: .venv-demo/.installed
 	.venv-demo/bin/pgcomm run -n 4 examples/train_digits.py
@@ -28,6 +28,14 @@ test-python: TESTS = tests/client
 test-python: .venv-$(ABI)/.installed
 	.venv-$(ABI)/bin/pytest -n 3 --dist worksteal $(TESTS) -p tests.support.without_torch \
 		$(foreach name,bench packaging real_launchers two_launches,--ignore tests/client/cli/test_$(name).py) $(ARGS)
+
+# The torch tests and torch's own suite on other releases of torch, each of which takes about 6 GB.
+TORCH ?= 2.11.0 2.14.1
+test-torch: $(TORCH:%=.venv-torch-%/.installed)
+	set -e; for venv in $(^D); do \
+		$$venv/bin/pytest -n 3 --dist worksteal tests/torch_interop $(ARGS); \
+		$$venv/bin/python scripts/torch_suite.py; \
+	done
 
 lint: .venv/.installed
 	.venv/bin/ruff check .
@@ -73,6 +81,7 @@ endef
 GROUP = client-test
 .venv/.installed: GROUP = test
 .venv-demo/.installed: GROUP = demo
+.venv-torch-%/.installed: GROUP = torch-test torch==$(@D:.venv-torch-%=%)
 # Installing builds the core in place. If only the core has changed, only that is built again.
 %/.installed: pyproject.toml setup.py $(CORE_SOURCES) $(sort $(dir $(CORE_SOURCES)))
 	$(if $(filter pyproject.toml setup.py,$?),\
