@@ -17,7 +17,7 @@ def register() -> None:
     if not dist.is_available():
         raise ImportError("this build of torch has no torch.distributed")
     if "pgcomm" not in dist.Backend.backend_list:
-        create = _on_first_use("_process_group", "create")
+        create = _on_first_use("_groups", "create")
         dist.Backend.register_backend("pgcomm", create, extended_api=True, devices=["cpu", "cuda"])
         for scheme in ("pgcomm", "pgcomms"):
             dist.register_rendezvous_handler(scheme, _on_first_use("_init_method", "rendezvous"))

@@ -26,6 +26,12 @@ def init(backend="pgcomm", timeout=60, **options):
     dist.init_process_group(backend, timeout=timedelta(seconds=timeout), **arguments)
 
 
+def operations_of(group):
+    from pgcomm.torch._groups import shell
+
+    return shell.operations_of(group)
+
+
 def run(function, size, arguments, directory, env=(), namespaces=None, may_raise=False):
     """Fails if any process, such as a private daemon, stays behind."""
     import torch._dynamo  # noqa: F401  # torch imports it on first use, which each rank would pay for

@@ -14,7 +14,7 @@ import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
 
 import pgcomm
-from tests.torch_interop.forking import init
+from tests.torch_interop.forking import init, operations_of
 
 SIZE = 3
 Op = dist.ReduceOp
@@ -246,7 +246,7 @@ def gather_without_waiting(rank, then):
     init()
     outputs, go = [torch.zeros(1), torch.zeros(1)], torch.zeros(1)
     never_run = []
-    dist.group.WORLD._callbacks.submit = never_run.append  # as if those threads got no turn
+    operations_of(dist.group.WORLD)._callbacks.submit = never_run.append  # as if those threads got no turn
     if rank:
         dist.recv(go, 0)
     dist.all_gather(outputs, torch.tensor([rank + 1.0]), async_op=True)

@@ -17,7 +17,7 @@ from torch.nn.parallel import DistributedDataParallel
 import pgcomm
 import pgcomm.torch
 from tests.support.network import Network, needs_namespaces
-from tests.torch_interop.forking import DIED, init
+from tests.torch_interop.forking import DIED, init, operations_of
 
 
 def disagree(rank, how):
@@ -182,7 +182,9 @@ def meet_across_hosts(rank, master):
     total = torch.full((100_000,), rank)
     dist.all_reduce(total)
     with pytest.raises(pgcomm.AuthError):
-        pgcomm.blocking.connect(dist.group.WORLD._group._membership.session.address, job="stranger")
+        pgcomm.blocking.connect(
+            operations_of(dist.group.WORLD)._group._membership.session.address, job="stranger"
+        )
     dist.barrier()
     return total.unique().tolist()
 

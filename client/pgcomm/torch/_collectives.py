@@ -64,6 +64,14 @@ class Collectives:
                 _require_size(output, "a tensor of gather_list", tensor.numel())
         return [Started(self._group.gather(tensor, root, timeout=timeout), self._copy_into(outputs))]
 
+    def gather_single(self, output: Tensor, tensor: Tensor, root: int, timeout: Timeout) -> list[Started]:
+        if root != self._group.rank:
+            return self.gather([], tensor, root, timeout)
+        with self._checking("gather"):
+            _require_size(output, "the output", self._group.size * tensor.numel())
+            target, finish = _shaped_output(output, (self._group.size, *tensor.shape))
+        return [Started(self._group.gather(tensor, root, target, timeout=timeout), finish)]
+
     def scatter(self, output: Tensor, inputs: Sequence[Tensor], root: int, timeout: Timeout) -> list[Started]:
         with self._checking("scatter"):
             rows = self._stack(inputs, "scatter_list", output) if root == self._group.rank else None

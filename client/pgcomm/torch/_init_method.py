@@ -12,6 +12,7 @@ from pgcomm._api.join import join
 from pgcomm._base.errors import Error
 from pgcomm._base.settings import daemon_target
 from pgcomm.torch._errors import translated
+from pgcomm.torch._options import default_liveness
 from pgcomm.torch._store import DEFAULT_TIMEOUT, Adapter
 
 _earlier: list[Adapter] = []
@@ -27,7 +28,15 @@ def rendezvous(
             _earlier.pop().close()
     limit = timeout.total_seconds()
     with translated():
-        group = join(daemon, job=job, name="torch", rank=rank, size=size, join_timeout=limit).wait()
+        group = join(
+            daemon,
+            job=job,
+            name="torch",
+            rank=rank,
+            size=size,
+            join_timeout=limit,
+            liveness=default_liveness(),
+        ).wait()
     _earlier.append(Adapter(group.store, group.close, timeout))
     yield _earlier[-1], group.rank, group.size
     raise RuntimeError("pgcomm:// gives one rendezvous for each call of init_process_group")

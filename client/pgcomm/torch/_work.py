@@ -2,9 +2,11 @@
 
 import asyncio
 import contextlib
+import inspect
 import math
+import os
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Executor
 from datetime import timedelta
 from typing import Any, NamedTuple, cast
@@ -15,8 +17,12 @@ import torch.distributed as dist
 from pgcomm._base.errors import Error, GroupTimeout
 from pgcomm._runtime.operation import Operation
 from pgcomm._runtime.work import Work, advance, when_done
+from pgcomm.torch._dynamo import untraced
 from pgcomm.torch._errors import for_torch
 from pgproto.text import duration
+
+_TORCH = os.path.dirname(torch.__file__) + os.sep
+_NO_OPERATION = int(torch._C._distributed_c10d.OpType.UNKNOWN)
 
 
 class Started(NamedTuple):
@@ -26,6 +32,37 @@ class Started(NamedTuple):
     finish: Callable[[Any], object] | None = None
 
 
+def complete(parts: Sequence[Started]) -> None:
+    """What a synchronous call does, with no `TorchWork` that other threads could share."""
+    try:
+        for work, finish in parts:
+            value = work.wait()
+            if finish is not None:
+                _put_in_place(finish, value)
+    except (asyncio.CancelledError, Error) as error:
+        raise for_torch(_failure_from(error)) from None
+
+
+def _put_in_place(finish: Callable[[Any], object], value: Any) -> None:
+    with torch.inference_mode():  # the outputs may require grad, or be inference tensors
+        finish(value)
+
+
+def _failure_from(error: Exception | asyncio.CancelledError) -> Exception:
+    """pgcomm's are kept without their frames, which would keep a failed DDP and its hooks alive."""
+    if isinstance(error, asyncio.CancelledError):
+        return Error("the operation was cancelled, by Ctrl-C or because its group was destroyed")
+    return error.with_traceback(None) if isinstance(error, Error) else error
+
+
+class _Search(threading.local):
+    found: "list[TorchWork] | None" = None
+
+
+_search = _Search()
+
+
+@untraced
 class TorchWork(dist.Work):
     """Ends when all its parts have. The first thread to see that finishes them."""
 
@@ -37,41 +74,42 @@ class TorchWork(dist.Work):
         source: int | None = None,
     ) -> None:
         super().__init__()
-        self._parts = parts
+        self.parts = parts
+        self.tensors = list(tensors)
+        self.failure: Exception | None = None
         self._source = source
-        self._tensors = list(tensors)
         self._callbacks = callbacks
         self._lock = threading.RLock()
-        self._awaited = self.settled = False
-        self.failure: BaseException | None = None
+        self._awaited = self._attended = self.settled = False
         self._future: torch.futures.Future[Any] | None = None
-        self._stream = (
-            torch.cuda.current_stream(tensors[0].device) if tensors and tensors[0].is_cuda else None
-        )
-        self._ready: torch.cuda.Event | None = None
+        self._unresolved: list[torch.futures.Future[Any]] = []  # whoever takes it from here resolves it
         if any(part.finish for part in parts) and not self.is_completed():
             self._when_done(self._finish_unasked)
 
-    @classmethod
-    def of_all(cls, works: Sequence["TorchWork"], callbacks: Executor) -> "TorchWork":
-        parts = [Started(part.work) for work in works for part in work._parts]
-        if parts:
-            parts.append(Started(parts[-1].work, lambda _: [work.wait() for work in works]))
-        return cls(parts, [tensor for work in works for tensor in work._tensors], callbacks)
+    @staticmethod
+    def inside(wrapper: dist.Work) -> "TorchWork | None":
+        """The one that torch has wrapped, if any. `get_future` reaches it, and does no harm to others."""
+        if type(wrapper) is not dist.Work or wrapper._get_op_type() != _NO_OPERATION:
+            return None
+        found: list[TorchWork] = []
+        _search.found = found
+        try:
+            with contextlib.suppress(RuntimeError):
+                wrapper.get_future()
+        finally:
+            _search.found = None
+        return found[0] if found else None
 
     def wait(self, timeout: timedelta | None = None) -> bool:
-        """For CUDA tensors, as with NCCL, it orders the current stream after the operation."""
         if timeout is not None and timeout > timedelta(0):
             ended = threading.Event()
             self._when_done(ended.set)
             if not ended.wait(timeout.total_seconds()):
                 waited = duration(timeout.total_seconds())
-                raise for_torch(GroupTimeout(f"after {waited}, it goes on: {self._parts[-1].work!r}"))
+                raise for_torch(GroupTimeout(f"after {waited}, it goes on: {self.parts[-1].work!r}"))
         self.settle()
         if self.failure is not None:
-            raise self.failure
-        if self._ready is not None:
-            self._ready.wait(torch.cuda.current_stream(self._tensors[0].device))
+            raise for_torch(self.failure)
         return True
 
     def is_completed(self) -> bool:
@@ -84,72 +122,112 @@ class TorchWork(dist.Work):
         return self.exception() is None
 
     def exception(self) -> BaseException | None:
-        return self.failure if self.is_completed() else None
+        return for_torch(self.failure) if self.is_completed() and self.failure is not None else None
 
     def result(self) -> list[torch.Tensor]:
         self.wait()
-        return self._tensors
+        return self.tensors
 
     def _source_rank(self) -> int:
         if self._source is not None:
             return self._source
         self.wait()
-        return cast(Operation[Any], self._parts[0].work).sender
+        return cast(Operation[Any], self.parts[0].work).sender
 
     source_rank = _source_rank
 
     def get_future(self) -> "torch.futures.Future[Any]":
+        if _search.found is not None:
+            _search.found.append(self)
+            return torch.futures.Future()
+        future = self.future()
+        if torch._C._current_graph_task_id() != -1 and (self._unresolved or self.failure is not None):
+            caller = cast(Any, inspect.currentframe()).f_back
+            for_ddp = caller is None or caller.f_code.co_filename.startswith(_TORCH)
+            torch.autograd.Variable._execution_engine.queue_callback(lambda: self._after_backward(for_ddp))
+        return future
+
+    def future(self) -> "torch.futures.Future[Any]":
         with self._lock:
             if self._future is None:
-                devices = None if self._stream is None else [self._tensors[0].device]
-                inner = torch.futures.Future(devices=devices)
+                inner = self._new_future()
                 # C++ takes an exception that was set from Python for the result, and crashes.
                 self._future = inner.then(lambda done: done.value())
-                self._resolve_later(inner)
+                self._unresolved.append(inner)
+                if self._ended():
+                    self._resolve()
+                else:
+                    self._when_done(lambda: None if self._attended else self._hand_over(self._resolve))
             return self._future
+
+    def settle(self) -> None:
+        self._awaited = True
+        try:
+            values = self._values()
+            with self._lock:
+                if not self.settled:
+                    self._finish(values)
+                    self.settled = True
+        except (asyncio.CancelledError, Exception) as error:
+            failure = _failure_from(error)
+            self.failure, self.settled = self.failure or failure, True
+
+    # What differs on a GPU
+
+    def _values(self) -> list[Any]:
+        return [part.work.wait() for part in self.parts]
+
+    def _finish(self, values: list[Any]) -> None:
+        for (_, finish), value in zip(self.parts, values, strict=True):
+            if finish is not None:
+                _put_in_place(finish, value)
+
+    def _new_future(self) -> "torch.futures.Future[Any]":
+        return torch.futures.Future()
+
+    # Ending without a caller
 
     def _finish_unasked(self) -> None:
         """The results arrive even if the caller never waits, as they do on gloo."""
         if not self._awaited:
             self._hand_over(self.settle)
 
-    def _resolve_later(self, future: "torch.futures.Future[Any]") -> None:
-        claim = threading.Lock()
-        helping = False
-
-        def resolve() -> None:
-            if not claim.acquire(blocking=False):
-                return
-            try:
-                self.wait()
-            except BaseException as error:
-                future.set_exception(error if isinstance(error, Exception) else RuntimeError(repr(error)))
-            else:
-                future.set_result(self._tensors)
-
-        def lend_a_hand() -> None:
-            """Drives for as long as data moves. It must not wait: the peers may not have called yet."""
-            nonlocal helping
-            helping = True
-            try:
-                for work, _ in self._parts:
-                    while not work.done() and advance(work, math.inf):
-                        pass
-            finally:
-                helping = False
-                if self._ended():
-                    resolve()
-
-        if self._ended():
-            resolve()
+    def _resolve(self) -> None:
+        try:
+            future = self._unresolved.pop()
+        except IndexError:
             return
-        self._when_done(lambda: None if helping else self._hand_over(resolve))
-        if torch._C._current_graph_task_id() != -1:
-            # DDP sleeps on its futures at the end of backward. Its thread can save three hops by driving.
-            torch.autograd.Variable._execution_engine.queue_callback(lend_a_hand)
+        try:
+            self.wait()
+        except BaseException as error:
+            future.set_exception(
+                error.with_traceback(None) if isinstance(error, Exception) else RuntimeError(repr(error))
+            )
+        else:
+            future.set_result(self.tensors)
+
+    def _after_backward(self, for_ddp: bool) -> None:
+        """DDP is about to sleep on the future, and would make a plain RuntimeError of a failure.
+
+        Its thread saves three hops by driving. For a program's own future it must not wait, but only drive
+        while data moves: the peers may not have called yet.
+        """
+        self._attended = True
+        try:
+            if for_ddp:
+                self.settle()
+            for work, _ in self.parts:
+                while not work.done() and advance(work, math.inf):
+                    pass
+        finally:
+            self._attended = False
+            if self._ended():
+                self._resolve()
+        if for_ddp:
+            self.wait()
 
     def _ended(self) -> bool:
-        return all(part.work.done() for part in self._parts)
+        return all(part.work.done() for part in self.parts)
 
     def _hand_over(self, action: Callable[[], object]) -> None:
         """The engine's thread must not block, and a future's callbacks may wait for other collectives."""
@@ -160,39 +238,12 @@ class TorchWork(dist.Work):
                 threading.Thread(target=action, name="pgcomm futures", daemon=True).start()
 
     def _when_done(self, callback: Callable[[], object], index: int = 0) -> None:
-        while index < len(self._parts) and self._parts[index].work.done():
+        while index < len(self.parts) and self.parts[index].work.done():
             index += 1
-        if index == len(self._parts):
+        if index == len(self.parts):
             callback()
         else:
-            when_done(self._parts[index].work, lambda: self._when_done(callback, index))
+            when_done(self.parts[index].work, lambda: self._when_done(callback, index))
 
-    def settle(self) -> None:
-        self._awaited = True
-        try:
-            values = [work.queued(self._stream).wait() for work, _ in self._parts]
-            with self._lock:
-                if not self.settled:
-                    # The outputs may require grad, or be inference tensors.
-                    with torch.inference_mode(), self._on_stream():
-                        for (_, finish), value in zip(self._parts, values, strict=True):
-                            if finish is not None:
-                                finish(value)
-                    self.settled = True
-        except asyncio.CancelledError:
-            self._fail(Error("the operation was cancelled, by Ctrl-C or because its group was destroyed"))
-        except Exception as error:
-            self._fail(error)
 
-    def _fail(self, error: Exception) -> None:
-        self.failure, self.settled = self.failure or for_torch(error), True
-
-    @contextlib.contextmanager
-    def _on_stream(self) -> Iterator[None]:
-        """The caller's stream, whichever thread this is."""
-        if self._stream is None:
-            yield
-            return
-        with torch.cuda.stream(self._stream):
-            yield
-            self._ready = self._stream.record_event()
+FINISHED = TorchWork([], [], Executor())

@@ -1,0 +1,275 @@
+"""The operations of one of torch's groups, in the names and forms that torch calls.
+
+Two shells inherit them: `_backend.Backend` from torch 2.14 on, and `_process_group.ProcessGroup` before.
+"""
+
+import sys
+import weakref
+from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
+from typing import Any, TypeAlias
+
+import torch.distributed as dist
+from torch import Tensor
+from torch.autograd import profiler
+
+from pgcomm._api.channel import scope_of
+from pgcomm._api.group import Group
+from pgcomm._base.errors import Error
+from pgcomm._base.log import log
+from pgcomm.torch import _cuda
+from pgcomm.torch._batches import Batch, Message, size_of_calling_batch
+from pgcomm.torch._collectives import Collectives
+from pgcomm.torch._dynamo import untraced
+from pgcomm.torch._work import Started, TorchWork, complete
+
+Tensors = Sequence[Tensor]
+MaybeWork: TypeAlias = dist.Work | None
+
+# A thread is added only when all are in futures' callbacks, which may be waiting for each other.
+_MOST_CALLBACK_THREADS = 256
+_NO_TIME = timedelta(0)
+
+
+@untraced
+class Operations:
+    _finished: MaybeWork  # what a shell's synchronous calls return
+
+    def __init__(self, group: Group, timeout: float, borrowed: bool) -> None:
+        """A `borrowed` group is closed by whoever lent it."""
+        self._group = group
+        self._timeout = timeout
+        self._borrowed = borrowed
+        self._run = Collectives(group)
+        self._callbacks = ThreadPoolExecutor(_MOST_CALLBACK_THREADS, "pgcomm futures")
+        self._batch: Batch | None = None
+        self._copying: weakref.WeakValueDictionary[int, TorchWork] = weakref.WeakValueDictionary()
+
+    # Collectives
+
+    def allreduce(self, tensors: Tensors | Tensor, opts: Any = None, op: Any = None) -> MaybeWork:
+        tensor = _only(tensors)
+        parts = self._run.all_reduce(tensor, _op(opts or op), self._timeout_of(opts))
+        return self._work("all_reduce", parts, [tensor], opts)
+
+    def allreduce_coalesced(self, tensors: Tensors, opts: Any = None) -> MaybeWork:
+        each = (self._run.all_reduce(tensor, _op(opts), self._timeout_of(opts)) for tensor in tensors)
+        return self._work("all_reduce", _joined(each), tensors, opts)
+
+    def reduce(self, tensors: Tensors, opts: Any) -> MaybeWork:
+        parts = self._run.reduce(_only(tensors), opts.rootRank, _op(opts), self._timeout_of(opts))
+        return self._work("reduce", parts, tensors, opts)
+
+    def broadcast(self, tensors: Tensors | Tensor, opts: Any = None, root: int = 0) -> MaybeWork:
+        tensor = _only(tensors)
+        origin = root if opts is None else getattr(opts, "rootRank", opts)
+        return self._work(
+            "broadcast", self._run.broadcast(tensor, origin, self._timeout_of(opts)), [tensor], opts
+        )
+
+    def allgather(self, outputs: Any, tensors: Tensors | Tensor, opts: Any = None) -> MaybeWork:
+        rows = outputs if isinstance(tensors, Tensor) else _only(outputs)
+        parts = self._run.all_gather(rows, _only(tensors), self._timeout_of(opts))
+        return self._work("all_gather", parts, rows, opts)
+
+    def allgather_coalesced(
+        self, outputs: Sequence[Tensors], tensors: Tensors, opts: Any = None
+    ) -> MaybeWork:
+        """`outputs[rank][index]` gets that rank's `tensors[index]`."""
+        if any(len(row) != len(tensors) for row in outputs):
+            raise ValueError(f"each output list needs {len(tensors)} tensors, one for each input")
+        each = (
+            self._run.all_gather([row[index] for row in outputs], tensor, self._timeout_of(opts))
+            for index, tensor in enumerate(tensors)
+        )
+        return self._work("all_gather", _joined(each), [output for row in outputs for output in row], opts)
+
+    def all_gather_single(self, output: Tensor, tensor: Tensor, opts: Any = None) -> MaybeWork:
+        parts = self._run.all_gather_single(output, tensor, self._timeout_of(opts))
+        return self._work("all_gather", parts, [output], opts)
+
+    def all_gather_single_coalesced(self, outputs: Tensors, tensors: Tensors, opts: Any = None) -> MaybeWork:
+        pairs = zip(outputs, tensors, strict=True)
+        each = (self._run.all_gather_single(*pair, self._timeout_of(opts)) for pair in pairs)
+        return self._work("all_gather", _joined(each), outputs, opts)
+
+    def gather(self, outputs: Sequence[Tensors], tensors: Tensors, opts: Any) -> MaybeWork:
+        rows = _only(outputs) if outputs else []
+        parts = self._run.gather(rows, _only(tensors), opts.rootRank, self._timeout_of(opts))
+        return self._work("gather", parts, rows, opts, like=_only(tensors))
+
+    def gather_single(self, output: Tensor, tensor: Tensor, opts: Any) -> MaybeWork:
+        parts = self._run.gather_single(output, tensor, opts.rootRank, self._timeout_of(opts))
+        return self._work("gather", parts, [output], opts)
+
+    def scatter(self, outputs: Tensors, inputs: Sequence[Tensors], opts: Any) -> MaybeWork:
+        rows = _only(inputs) if inputs else []
+        parts = self._run.scatter(_only(outputs), rows, opts.rootRank, self._timeout_of(opts))
+        return self._work("scatter", parts, outputs, opts)
+
+    def reduce_scatter(self, outputs: Tensors, inputs: Sequence[Tensors], opts: Any = None) -> MaybeWork:
+        parts = self._run.reduce_scatter(_only(outputs), _only(inputs), _op(opts), self._timeout_of(opts))
+        return self._work("reduce_scatter", parts, outputs, opts)
+
+    def reduce_scatter_single(self, output: Tensor, tensor: Tensor, opts: Any = None) -> MaybeWork:
+        parts = self._run.reduce_scatter_single(output, tensor, _op(opts), self._timeout_of(opts))
+        return self._work("reduce_scatter", parts, [output], opts)
+
+    def reduce_scatter_single_coalesced(
+        self, outputs: Tensors, tensors: Tensors, opts: Any = None
+    ) -> MaybeWork:
+        pairs = zip(outputs, tensors, strict=True)
+        each = (self._run.reduce_scatter_single(*pair, _op(opts), self._timeout_of(opts)) for pair in pairs)
+        return self._work("reduce_scatter", _joined(each), outputs, opts)
+
+    def alltoall(self, outputs: Tensors, inputs: Tensors, opts: Any = None) -> MaybeWork:
+        parts = self._run.all_to_all(outputs, inputs, self._timeout_of(opts))
+        return self._work("all_to_all", parts, outputs, opts)
+
+    def all_to_all_single(
+        self, output: Tensor, tensor: Tensor, output_splits: list[int], splits: list[int], opts: Any = None
+    ) -> MaybeWork:
+        parts = self._run.all_to_all_single(output, tensor, output_splits, splits, self._timeout_of(opts))
+        return self._work("all_to_all", parts, [output], opts)
+
+    def barrier(self, opts: Any = None) -> MaybeWork:
+        """As on gloo, the results of earlier collectives are in place after it."""
+        earlier = self._copying.valuerefs()
+        work = self._group.barrier(timeout=self._timeout_of(opts))
+        return self._work(
+            "barrier", [Started(work, (lambda _: _finish_all(earlier)) if earlier else None)], [], opts
+        )
+
+    # Messages and batches
+
+    def send(self, tensors: Tensors, dst: int, tag: int = 0) -> MaybeWork:
+        return self._message(Message(True, _only(tensors), dst, tag))
+
+    def recv(self, tensors: Tensors, src: int, tag: int = 0) -> MaybeWork:
+        return self._message(Message(False, _only(tensors), src, tag))
+
+    def recv_anysource(self, tensors: Tensors, tag: int = 0) -> MaybeWork:
+        work = scope_of(self._group).dispatcher.recv_from_any(_only(tensors), tag, self._timeout)
+        return self._work("recvAnySource", [Started(work)], tensors)
+
+    def start_coalescing(self) -> None:
+        self._batch = Batch()
+
+    def end_coalescing(self) -> MaybeWork:
+        batch, self._batch = self._batch or Batch(), None
+        parts = _cuda.start_messages(self._group, batch.messages, self._timeout) if batch.messages else []
+        tensors = [message.tensor for message in batch.messages]
+        tensors += [tensor for work in batch.works for tensor in work.tensors]
+        return self._work("coalesced", parts + batch.parts(), tensors)
+
+    def _message(self, message: Message) -> MaybeWork:
+        """A message on the host starts at once. Those of a batch on a GPU start together, at its end."""
+        if message.tensor.is_cuda:
+            if self._batch is None and (size := size_of_calling_batch()):
+                self._batch = Batch(size)
+            if self._batch is not None:
+                self._batch.messages.append(message)
+                return self.end_coalescing() if len(self._batch.messages) == self._batch.size else None
+        kind, source = ("send", None) if message.sending else ("recv", message.peer)
+        return self._work(kind, [message.start(self._group, self._timeout)], [message.tensor], source=source)
+
+    # The group's life
+
+    def subgroup(self, ranks: Sequence[int], name: str) -> Group:
+        return self._group.subgroup(ranks, name).wait()
+
+    def shutdown(self) -> None:
+        """Finish pending work and leave. If an exception is on its way out, the peers are told of it."""
+        if self._borrowed:
+            return
+        cause, busy, scope = sys.exception(), False, scope_of(self._group)
+        for operation in scope.generation.engine.pending():
+            if operation.lane is not scope.lane:
+                continue
+            if operation.signature.fields["operation"] == "recv":
+                operation.cancel()  # its message may never come
+            else:
+                busy = True
+        if cause is not None and scope.parent is not None and not busy:
+            # The program may yet handle it, and telling the peers would end the default group. So an idle
+            # subgroup stays open, and goes with the default group, which tells them if need be.
+            _finish_all(self._copying.valuerefs())
+            return
+        self._close(cause)
+
+    def abort(self) -> None:
+        if self._borrowed:
+            self._group.abort("its process group was aborted")
+        else:
+            self._close(Error("the process group was aborted"))
+
+    def set_timeout(self, timeout: timedelta) -> None:
+        self._timeout = timeout.total_seconds()
+
+    def getBackendName(self) -> str:
+        return "pgcomm"
+
+    def _close(self, cause: BaseException | None) -> None:
+        try:
+            self._group.__aexit__(None, cause, None).wait()
+        except Error as error:  # raising would leave torch's list of groups half cleared
+            log.error("work that nobody waited for failed: %s", error)
+        _finish_all(self._copying.valuerefs())
+        self._callbacks.shutdown(wait=False)
+
+    def _timeout_of(self, opts: Any) -> float:
+        given = getattr(opts, "timeout", _NO_TIME)  # negative when unset
+        return given.total_seconds() if given > _NO_TIME else self._timeout
+
+    def _work(
+        self,
+        kind: str,
+        parts: list[Started],
+        tensors: Tensors,
+        opts: Any = None,
+        like: Tensor | None = None,
+        source: int | None = None,
+    ) -> MaybeWork:
+        """`tensors` are its result. It runs on their device, or on that of `like`."""
+        like = tensors[0] if tensors else like
+        if like is not None and like.is_cuda:
+            work: TorchWork = _cuda.CudaWork(parts, tensors, self._callbacks, source, like.device)
+        elif getattr(opts, "asyncOp", True) or profiler._is_profiler_enabled:
+            work = TorchWork(parts, tensors, self._callbacks, source)
+        else:
+            complete(parts)
+            return self._finished
+        if any(part.finish for part in parts) and not work.settled:
+            self._copying[id(work)] = work
+        if self._batch is not None:
+            self._batch.add(work)
+        if profiler._is_profiler_enabled:
+            with profiler.record_function(f"pgcomm:{kind}") as span:
+                span._call_end_callbacks_on_future(work.future())
+        return work
+
+
+def _finish_all(works: Iterable["weakref.ref[TorchWork]"]) -> None:
+    """Put their results in place now: the thread that would do it may be late."""
+    for reference in works:
+        if (work := reference()) is not None:
+            work.settle()
+
+
+def _only(tensors: Any) -> Any:
+    if type(tensors) is not list and isinstance(tensors, Tensor):  # asking torch is slow
+        return tensors
+    if len(tensors) != 1:
+        raise ValueError(f"the pgcomm back end takes one tensor for each rank, not {len(tensors)}")
+    return tensors[0]
+
+
+def _op(opts: Any) -> dist.ReduceOp:
+    """From options, or from a reduction that was passed in their place."""
+    op = dist.ReduceOp.SUM if opts is None else getattr(opts, "reduceOp", opts)
+    return op if type(op) is dist.ReduceOp else dist.ReduceOp(op)
+
+
+def _joined(lists: Iterable[list[Started]]) -> list[Started]:
+    return [part for parts in lists for part in parts]
