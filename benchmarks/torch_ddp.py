@@ -1,4 +1,4 @@
-"""Times a DistributedDataParallel step on the CPU, on pgcomm and on gloo, and prints a Markdown table.
+"""Times an 8-byte `dist.all_reduce` and a DDP step on the CPU, on pgcomm and on gloo, as a Markdown table.
 
     python benchmarks/torch_ddp.py
     python benchmarks/torch_ddp.py --ranks 2 --models 8x1024 --batch 64
@@ -11,6 +11,7 @@ copies must end with the same weights.
 
 import argparse
 import copy
+import functools
 import os
 import statistics
 import tempfile
@@ -50,6 +51,12 @@ def model_size(text):
 def be_rank(rank, size, directory, options):
     dist.init_process_group("gloo", f"file://{directory}/store", rank=rank, world_size=size)
     groups = {"gloo": dist.group.WORLD, "pgcomm": dist.new_group(backend="pgcomm")}
+    x = torch.zeros(2)
+    calls = {name: functools.partial(dist.all_reduce, x, group=group) for name, group in groups.items()}
+    seconds = time_in_turns(calls, options.turns)
+    if rank == 0:
+        times = " | ".join(f"{1e6 * each:.1f} µs" for each in seconds.values())
+        print(f"| {size} | `all_reduce` | 8 B | | {times} | {seconds['gloo'] / seconds['pgcomm']:.0f} |", flush=True)
     for layers, width in options.models:
         torch.manual_seed(0)
         model = nn.Sequential(*(part for _ in range(layers) for part in (nn.Linear(width, width), nn.Tanh())))

@@ -27,7 +27,8 @@ class Collectives:
         if how.op is None:
             gathering = self._group.all_gather(tensor, label=how.label, timeout=timeout)
             return [Started(gathering, _fold_into(tensor, how))]
-        return [Started(self._group.all_reduce(how.scaled(tensor), how.op, tensor, timeout=timeout))]
+        source, out = (tensor, None) if how.factor is None else (how.scaled(tensor), tensor)
+        return [Started(self._group.all_reduce(source, how.op, out, timeout=timeout))]
 
     def reduce(self, tensor: Tensor, root: int, op: dist.ReduceOp, timeout: Timeout) -> list[Started]:
         how, here = self._reduction("reduce", op, tensor), root == self._group.rank

@@ -8,6 +8,8 @@ import torch
 import torch.distributed as dist
 
 _NAMES = {"SUM": "sum", "PREMUL_SUM": "sum", "AVG": "avg", "PRODUCT": "prod", "MIN": "min", "MAX": "max"}
+# A ReduceOp's hash is the number of its kind. Asking for the name takes longer than a small all-reduce.
+_KINDS = {int(kind): name for name, kind in dist.ReduceOp.RedOpType.__members__.items()}
 _BITWISE = {"BAND": torch.bitwise_and, "BOR": torch.bitwise_or, "BXOR": torch.bitwise_xor}
 
 
@@ -24,7 +26,13 @@ class Reduction(NamedTuple):
 
 
 def reduction_of(op: dist.ReduceOp, dtype: torch.dtype) -> Reduction:
-    name = op.op.name
+    how = _reduction(hash(op), dtype)
+    return how if how.factor is None else how._replace(factor=op.__getstate__()[1])
+
+
+@functools.cache
+def _reduction(kind: int, dtype: torch.dtype) -> Reduction:
+    name = _KINDS[kind]
     whole = not (dtype.is_floating_point or dtype.is_complex)
     if name in _BITWISE:
         if not whole:
@@ -33,7 +41,7 @@ def reduction_of(op: dist.ReduceOp, dtype: torch.dtype) -> Reduction:
     if name == "PREMUL_SUM":
         if whole:
             raise TypeError(f"ReduceOp.PREMUL_SUM needs floating-point tensors, not {dtype}")
-        return Reduction("sum", factor=op.__getstate__()[1])
+        return Reduction("sum", factor=1.0)
     if dtype == torch.bool and name == "SUM":
         return Reduction("max")
     if whole and dtype != torch.bool and name == "AVG":
