@@ -56,7 +56,10 @@ def be_rank(rank, size, directory, options):
     seconds = time_in_turns(calls, options.turns)
     if rank == 0:
         times = " | ".join(f"{1e6 * each:.1f} µs" for each in seconds.values())
-        print(f"| {size} | `all_reduce` | 8 B | | {times} | {seconds['gloo'] / seconds['pgcomm']:.0f} |", flush=True)
+        print(
+            f"| {size} | `all_reduce` | 8 B | | {times} | {seconds['gloo'] / seconds['pgcomm']:.0f} |",
+            flush=True,
+        )
     for layers, width in options.models:
         torch.manual_seed(0)
         model = nn.Sequential(*(part for _ in range(layers) for part in (nn.Linear(width, width), nn.Tanh())))

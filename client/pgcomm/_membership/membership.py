@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import socket
-import sys
 from dataclasses import dataclass
 from time import monotonic
 
@@ -14,6 +13,7 @@ from pgcomm._control.session import Session
 from pgcomm._membership import setup_log
 from pgcomm._membership.generation import Generation
 from pgcomm._membership.stacks import describe_stacks
+from pgcomm._runtime.background import uncaught_error
 from pgcomm._runtime.work import until_done
 from pgcomm._transport.link_manager import Knock
 from pgcomm._transport.listener import Listener
@@ -158,10 +158,9 @@ class Membership:
                 await self._quiet(self.generation)
 
     async def _leave_at_exit(self) -> None:
-        error = getattr(sys, "last_value", None) if not hasattr(sys, "ps1") else None
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(EXIT_TIMEOUT):
-                await self.leave(error)
+                await self.leave(uncaught_error())
 
     @staticmethod
     async def _quiet(generation: Generation) -> None:

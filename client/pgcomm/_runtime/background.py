@@ -8,6 +8,7 @@ import asyncio
 import atexit
 import contextlib
 import os
+import sys
 import threading
 from collections.abc import Callable, Coroutine, Iterator
 from types import TracebackType
@@ -158,7 +159,29 @@ class Opening(Task[R], Generic[R]):
         await self._value.__aexit__(None, error, None)
 
 
-@atexit.register
+class _AtExit:
+    """Closes what is open after the last `atexit` hook, since any of them may still use it.
+
+    Python drops its hooks when it has run them all, and before it stops threads.
+    """
+
+    _exiting = False  # a forked child may drop them without running them
+
+    def __call__(self) -> None:
+        self._exiting = True
+        if uncaught_error() is not None:  # the peers must hear of it, and not pair with a hook's collective
+            _close_what_is_open()
+
+    def __del__(self) -> None:
+        if self._exiting:
+            _close_what_is_open()
+
+
+def uncaught_error() -> BaseException | None:
+    """At exit: the exception that ended the program."""
+    return None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
+
+
 def _close_what_is_open() -> None:
     async def close_all(background: Background) -> None:
         await asyncio.gather(*(close() for close in list(background.at_exit)), return_exceptions=True)
@@ -174,4 +197,5 @@ def _start_afresh() -> None:
 
 
 _inherited: list[Background | None] = []
+atexit.register(_AtExit())
 os.register_at_fork(after_in_child=_start_afresh)

@@ -3,6 +3,7 @@
 Two shells inherit them: `_backend.Backend` from torch 2.14 on, and `_process_group.ProcessGroup` before.
 """
 
+import os
 import sys
 import weakref
 from collections.abc import Iterable, Sequence
@@ -10,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 from typing import Any, TypeAlias
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.autograd import profiler
@@ -22,7 +24,7 @@ from pgcomm.torch import _cuda
 from pgcomm.torch._batches import Batch, Message, size_of_calling_batch
 from pgcomm.torch._collectives import Collectives
 from pgcomm.torch._dynamo import untraced
-from pgcomm.torch._work import Started, TorchWork, complete
+from pgcomm.torch._work import Started, TorchWork, complete, drive, in_backward
 
 Tensors = Sequence[Tensor]
 MaybeWork: TypeAlias = dist.Work | None
@@ -30,6 +32,7 @@ MaybeWork: TypeAlias = dist.Work | None
 # A thread is added only when all are in futures' callbacks, which may be waiting for each other.
 _MOST_CALLBACK_THREADS = 256
 _NO_TIME = timedelta(0)
+_SKEW = 0.02  # seconds by which ranks that compute in step may be apart
 
 
 @untraced
@@ -222,6 +225,13 @@ class Operations:
         given = getattr(opts, "timeout", _NO_TIME)  # negative when unset
         return given.total_seconds() if given > _NO_TIME else self._timeout
 
+    def _has_no_spare_core(self) -> bool:
+        """Then a collective over shared memory cannot overlap with computing, and the two slow each other."""
+        one_machine = scope_of(self._group).dispatcher.host.topology.one_machine
+        return one_machine and bool(
+            self._group.size * torch.get_num_threads() >= len(os.sched_getaffinity(0))
+        )
+
     def _work(
         self,
         kind: str,
@@ -236,6 +246,8 @@ class Operations:
         if like is not None and like.is_cuda:
             work: TorchWork = _cuda.CudaWork(parts, tensors, self._callbacks, source, like.device)
         elif getattr(opts, "asyncOp", True) or profiler._is_profiler_enabled:
+            if opts is not None and in_backward() and self._has_no_spare_core():
+                drive(parts, _SKEW)
             work = TorchWork(parts, tensors, self._callbacks, source)
         else:
             complete(parts)

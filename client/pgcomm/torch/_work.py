@@ -9,6 +9,7 @@ import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Executor
 from datetime import timedelta
+from time import monotonic
 from typing import Any, NamedTuple, cast
 
 import torch
@@ -41,6 +42,18 @@ def complete(parts: Sequence[Started]) -> None:
                 _put_in_place(finish, value)
     except (asyncio.CancelledError, Error) as error:
         raise for_torch(_failure_from(error)) from None
+
+
+def drive(parts: Sequence[Started], patience: float) -> None:
+    """Use this thread for as long as data moves. Peers that have not called yet get `patience` seconds."""
+    until = monotonic() + patience
+    for work, _ in parts:
+        while not work.done() and (advance(work, math.inf) or monotonic() < until):
+            pass
+
+
+def in_backward() -> bool:
+    return bool(torch._C._current_graph_task_id() != -1)
 
 
 def _put_in_place(finish: Callable[[Any], object], value: Any) -> None:
@@ -141,7 +154,7 @@ class TorchWork(dist.Work):
             _search.found.append(self)
             return torch.futures.Future()
         future = self.future()
-        if torch._C._current_graph_task_id() != -1 and (self._unresolved or self.failure is not None):
+        if in_backward() and (self._unresolved or self.failure is not None):
             caller = cast(Any, inspect.currentframe()).f_back
             for_ddp = caller is None or caller.f_code.co_filename.startswith(_TORCH)
             torch.autograd.Variable._execution_engine.queue_callback(lambda: self._after_backward(for_ddp))
@@ -209,16 +222,14 @@ class TorchWork(dist.Work):
     def _after_backward(self, for_ddp: bool) -> None:
         """DDP is about to sleep on the future, and would make a plain RuntimeError of a failure.
 
-        Its thread saves three hops by driving. For a program's own future it must not wait, but only drive
-        while data moves: the peers may not have called yet.
+        Its thread saves three hops by driving. It must not wait for a program's own future, since the peers
+        may call only after this backward pass.
         """
         self._attended = True
         try:
             if for_ddp:
                 self.settle()
-            for work, _ in self.parts:
-                while not work.done() and advance(work, math.inf):
-                    pass
+            drive(self.parts, 0.0)
         finally:
             self._attended = False
             if self._ended():
