@@ -152,10 +152,8 @@ def what_a_group_says_of_its_devices(rank):
     assert (backend.name(), backend.size()) == ("pgcomm", SIZE) and not backend.supports_tensor_alloc(cpu)
     assert not backend.supports_time_estimate and not backend.supports_shrinking
     assert (
-        (isinstance(backend, torch._C._distributed_c10d.Backend)
-        and type(world) is dist.ProcessGroup)
-        or not HAS_BACKEND
-    )
+        isinstance(backend, torch._C._distributed_c10d.Backend) and type(world) is dist.ProcessGroup
+    ) or not HAS_BACKEND
 
 
 def a_work_for_each_message_of_a_batch(rank):
