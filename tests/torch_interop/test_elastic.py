@@ -32,9 +32,9 @@ MOST_CALLS = 2000  # that a victim makes before it dies: those of a few steps
 STEPS = 25
 
 
-def use_torchs_calls(rank, url):
+def use_torchs_calls(rank, url, job):
     async def main():
-        async with pgcomm.join(url, job="borrow", rank=rank, size=3) as g:
+        async with pgcomm.join(url, job=job, rank=rank, size=3) as g:
             group, x = pgcomm.torch.process_group(g), torch.tensor([rank + 1.0])
             assert pgcomm.torch.process_group(g) is group and dist.get_world_size(group) == 3
             dist.all_reduce(x, group=group)
@@ -48,13 +48,13 @@ def use_torchs_calls(rank, url):
     return asyncio.run(main())
 
 
-def test_torchs_calls_run_on_a_group_in_its_order(run, url):
-    assert run(use_torchs_calls, 3, url) == [60, 120, 120]
+def test_torchs_calls_run_on_a_group_in_its_order(run, url, job):
+    assert run(use_torchs_calls, 3, url, job) == [60, 120, 120]
 
 
-def regroup_beside_a_default_group(rank, url):
+def regroup_beside_a_default_group(rank, url, job):
     init("gloo")
-    with pgcomm.blocking.join(url, job="beside", rank=1 - rank, size=2) as old:
+    with pgcomm.blocking.join(url, job=job, rank=1 - rank, size=2) as old:
         ended = weakref.ref(pgcomm.torch.process_group(old))
         dist.barrier()
         g = old.regroup()
@@ -70,8 +70,8 @@ def regroup_beside_a_default_group(rank, url):
         return x.item()
 
 
-def test_it_ends_with_its_generation_and_not_with_torchs_groups(run, url):
-    assert run(regroup_beside_a_default_group, 2, url) == [1, 1]
+def test_it_ends_with_its_generation_and_not_with_torchs_groups(run, url, job):
+    assert run(regroup_beside_a_default_group, 2, url, job) == [1, 1]
 
 
 def test_it_takes_only_a_group():
@@ -79,7 +79,7 @@ def test_it_takes_only_a_group():
         pgcomm.torch.process_group("world")
 
 
-def rebuild_after_a_death(rank, url, hook):
+def rebuild_after_a_death(rank, url, job, hook):
     def wrap(g):
         ddp = DistributedDataParallel(model, process_group=pgcomm.torch.process_group(g))
         if hook:
@@ -95,7 +95,7 @@ def rebuild_after_a_death(rank, url, hook):
 
     gc.disable()  # the failed DDP must go at once, or its hooks would see the next backward pass
     model = torch.nn.Linear(1, 1)
-    with pgcomm.blocking.join(url, job="rebuild", min_size=2, max_size=3, settle=60) as g:
+    with pgcomm.blocking.join(url, job=job, min_size=2, max_size=3, settle=60) as g:
         try:
             step(wrap(g), fatal=rank == 2)
         except pgcomm.PeerError:
@@ -108,8 +108,8 @@ def rebuild_after_a_death(rank, url, hook):
 
 
 @pytest.mark.parametrize("hook", [False, True])
-def test_backward_raises_pgcomms_error_and_ddp_can_be_built_again(run, url, hook):
-    assert run(rebuild_after_a_death, 3, url, hook) == [1.5, 1.5, DIED]
+def test_backward_raises_pgcomms_error_and_ddp_can_be_built_again(run, url, job, hook):
+    assert run(rebuild_after_a_death, 3, url, job, hook) == [1.5, 1.5, DIED]
 
 
 def die():
@@ -192,8 +192,8 @@ def train_under_kills(rank, seed):
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_the_example_ends_with_one_process_s_weights_whenever_ranks_die(run, url, seed):
-    ((outcomes, expected),) = run(train_under_kills, 1, seed, env={"PGCOMM_URL": url, "PGCOMM_JOB": "kills"})
+def test_the_example_ends_with_one_process_s_weights_whenever_ranks_die(run, url, job, seed):
+    ((outcomes, expected),) = run(train_under_kills, 1, seed, env={"PGCOMM_URL": url, "PGCOMM_JOB": job})
     weights, steps, _, _ = outcomes[0]
     assert [outcome[:3] for outcome in outcomes] == [(weights, steps, {steps})] * 3 and steps >= STEPS
     assert set(range(steps)) in [seen for *_, seen in outcomes]  # one process took every step

@@ -15,7 +15,6 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 import pgcomm
-import pgcomm.torch
 from tests.support.network import Network, needs_namespaces
 from tests.torch_interop.forking import DIED, init, operations_of
 
@@ -89,7 +88,8 @@ def test_split_sizes_that_do_not_fit_end_the_group(run, url):
 
 
 def lose_a_rank_in_ddp(rank, victim, number):
-    init(pg_options=pgcomm.torch.Options(liveness=60 if number == signal.SIGKILL else 4))
+    os.environ["PGCOMM_LIVENESS"] = "60" if number == signal.SIGKILL else "4"
+    init(timeout=600)
     model = DistributedDataParallel(torch.nn.Linear(4, 4))
     for step in range(3):
         loss = model(torch.ones(4)).sum()
@@ -106,7 +106,7 @@ def test_ddp_names_the_lost_rank_even_if_that_started_the_daemon(run, victim, nu
     outcomes = run(lose_a_rank_in_ddp, 3, victim, number, may_raise=True)
     assert outcomes.pop(victim) == DIED
     for error in outcomes:
-        assert isinstance(error, RuntimeError | pgcomm.PeerError)
+        assert isinstance(error, pgcomm.PeerError)
         assert f"rank {victim} ({socket.gethostname()}, pid " in str(error) and deed in str(error)
 
 

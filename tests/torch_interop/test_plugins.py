@@ -47,6 +47,36 @@ def test_importing_pgcomm_torch_is_enough_and_importing_pgcomm_leaves_torch_alon
     assert python(code, TORCH_DEVICE_BACKEND_AUTOLOAD="0") == "False\npgcomm\n"
 
 
+def test_a_torch_that_is_too_old_is_refused():
+    code = """if True:
+        import pytest, torch, torch.distributed as dist
+        torch.__version__ = "2.6.0+cu124"
+        with pytest.raises(ImportError, match="needs torch 2.7 or later, and this is 2.6.0"):
+            dist.init_process_group("pgcomm", store=dist.HashStore(), rank=0, world_size=1)
+    """
+    python(code)
+
+
+def test_an_exit_hook_that_was_registered_first_can_still_use_the_group(url):
+    code = """if True:
+        import atexit
+        atexit.register(lambda: print(dist.all_reduce(torch.ones(1), async_op=True).wait()))
+        import torch, torch.distributed as dist
+        dist.init_process_group("pgcomm", store=dist.HashStore(), rank=0, world_size=1)
+    """
+    assert python(code, PGCOMM_URL=url) == "True\n"
+
+
+def test_liveness_comes_from_the_environment(monkeypatch):
+    assert pgcomm.torch.Options().liveness == 60
+    monkeypatch.setenv("PGCOMM_LIVENESS", " 600 ")
+    assert (pgcomm.torch.Options().liveness, pgcomm.torch.Options(liveness=5).liveness) == (600, 5)
+    for wrong in ("10m", "0", "nan"):
+        monkeypatch.setenv("PGCOMM_LIVENESS", wrong)
+        with pytest.raises(ValueError, match=f"PGCOMM_LIVENESS is '{wrong}': it must be a number of seconds"):
+            pgcomm.torch.Options()
+
+
 def test_the_entry_point_swallows_a_failure_that_the_import_shows(monkeypatch):
     import pgcomm_autoload
 
