@@ -68,9 +68,7 @@ async def lose_a_rank(url, job, moment, doomed):
                 die()
         if doomed:
             setattr(Communicators, {"init": "connect", "first call": "launch"}[moment], die)
-        with mock.patch(
-            "pgcomm._backends.gpu.operation.ABORT_TIMEOUT", 0.5 if moment == "first call" else 60
-        ):
+        with mock.patch("pgcomm._backends.gpu.steward.ABORT_TIMEOUT", 0.5 if moment == "first call" else 60):
             work = g.all_reduce(x)
             if moment == "kernel":
                 await work.queued()
@@ -121,7 +119,7 @@ async def fail_at(g, point, code):
         cupy.get_default_memory_pool().free_all_blocks()
     failing = standin.failing(point, code) if g.rank == 0 else contextlib.nullcontext()
     # Rank 1 may be left inside a call that waits for rank 0 for ever.
-    with failing, mock.patch("pgcomm._backends.gpu.operation.ABORT_TIMEOUT", 0.2):
+    with failing, mock.patch("pgcomm._backends.gpu.steward.ABORT_TIMEOUT", 0.2):
         error = await caught(g.all_reduce(x.T))
     return error, await count_ranks(await g.regroup())
 
@@ -159,7 +157,7 @@ async def abort_before_the_peer_hears(g, messages):
         await work.queued(0)
         await g.barrier()
         if g.rank == 0:
-            g._scope._gpus.devices.abort()
+            g._scope._gpus.devices.end()
             await g.store.get("garbage seen")
             work.cancel()
             with pytest.raises(asyncio.CancelledError):
@@ -237,7 +235,7 @@ async def slow_abort(g):
     x = up([1])
     alive = weakref.ref(x)
     with standin.spinning_kernels(), standin.stalling("abort"):
-        with mock.patch("pgcomm._backends.gpu.operation.ABORT_TIMEOUT", 0.2):
+        with mock.patch("pgcomm._backends.gpu.steward.ABORT_TIMEOUT", 0.2):
             message = str(await caught(g.all_reduce(x, timeout=0.5)))
         del x
         gc.collect()
@@ -264,7 +262,7 @@ def test_queued_raises_what_the_operation_does(rig):
 async def cancel_at_random(g):
     draw = random.Random(g.rank)
     # A cancel can leave a peer inside its first call to this rank.
-    with mock.patch("pgcomm._backends.gpu.operation.ABORT_TIMEOUT", 0.3):
+    with mock.patch("pgcomm._backends.gpu.steward.ABORT_TIMEOUT", 0.3):
         for generation in range(20):
             with contextlib.suppress(TimeoutError, pgcomm.GroupError):
                 async with asyncio.timeout(draw.uniform(0.02, 0.08)):

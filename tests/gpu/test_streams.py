@@ -153,18 +153,3 @@ async def count_polls(g):
 
 def test_a_long_wait_polls_seldom(standin_rig):
     assert max(standin_rig.ranks(2).run(count_polls)) < 100
-
-
-async def capture(g):
-    import cupy
-
-    x, stream = up([1]), cupy.cuda.Stream(non_blocking=True)
-    stream.begin_capture()
-    with pytest.raises(ValueError, match="cannot be captured in a CUDA graph"):
-        g.all_reduce(x, stream=stream)
-    if machine.real:
-        stream.end_capture()
-
-
-def test_a_capturing_stream_is_refused(rig):
-    rig.ranks(1).run(capture)

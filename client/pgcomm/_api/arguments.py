@@ -171,17 +171,35 @@ def all_to_all_v(place: Place, xs: Any, out: Any, op: Any, root: Any) -> Call:
             shapes = f"xs[0] has shape {lead.data.shape} and xs[{index}] {source.data.shape}"
             raise ValueError(f"{shapes}: only the first dimension may differ")
     call = Call(lead, _ragged_shape(lead), None, None)
-    call.sources = sources
+    call.sources, call.targets = sources, [] if out is None else _ragged_outputs(place, out, sources)
     return call
+
+
+def _ragged_outputs(place: Place, out: Any, sources: list[Array]) -> list[Array]:
+    targets = [writable(each, "an array of out") for each in out]
+    if len(targets) != place.size:
+        raise ValueError(f"out needs one array for each of the {place.size} ranks, not {len(targets)}")
+    for index, target in enumerate(targets):
+        _require_alike(target, f"out[{index}]", sources[0], "xs[0]")
+        shapes = f"out[{index}] has shape {target.data.shape} and xs[{index}] {sources[index].data.shape}"
+        if _ragged_shape(target) != _ragged_shape(sources[0]):
+            raise ValueError(f"{shapes}: only the first dimension may differ")
+        if index == place.rank and len(target.data) != len(sources[index].data):
+            raise ValueError(f"{shapes}, but this rank sends that to itself")
+    if any_overlap((each.extent() for each in targets), (each.extent() for each in sources)):
+        raise ValueError("an array of out overlaps another, or one of xs: give it its own memory")
+    return targets
 
 
 def broadcast_many(place: Place, xs: Any, root: int) -> list[Array]:
     if not isinstance(xs, (list, tuple)):
         raise TypeError(f"xs must be a list of arrays, not {type(xs).__name__}")
     arrays = [readable(x) for x in xs] if root == place.rank else [writable(x, "an array of xs") for x in xs]
-    if any(array.device != "cpu" for array in arrays):
-        raise TypeError("broadcast_many takes host arrays only: use broadcast, or pgcomm.broadcast_state")
-    if root != place.rank and any_overlap([array.data for array in arrays]):
+    if len({array.device for array in arrays}) > 1:
+        raise TypeError(
+            "xs has arrays on the host and on a GPU: make a call for each, or use broadcast_state"
+        )
+    if root != place.rank and any_overlap([array.extent() for array in arrays]):
         raise ValueError("two arrays of xs overlap: give each its own memory")
     return arrays
 

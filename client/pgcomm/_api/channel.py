@@ -80,13 +80,19 @@ class Channel:
         return self._lane.call(arguments.broadcast, x, None, "", root, label, timeout, stream)
 
     def broadcast_many(
-        self, xs: Sequence[A], root: int = 0, *, label: str | None = None, timeout: float | None = None
+        self,
+        xs: Sequence[A],
+        root: int = 0,
+        *,
+        label: str | None = None,
+        timeout: float | None = None,
+        stream: Any = None,
     ) -> Work[list[A]]:
-        """Broadcast each of a list of host arrays, of any shapes and dtypes, as one operation.
+        """Broadcast each of a list of arrays, of any shapes and dtypes, as one operation.
 
-        Cancelling ends the generation.
+        They are all on the host, or all on one GPU. Cancelling ends the generation.
         """
-        return self._dispatcher.broadcast_many(xs, root, label, timeout)
+        return self._dispatcher.broadcast_many(xs, root, label, timeout, stream)
 
     def all_gather(
         self,
@@ -168,14 +174,20 @@ class Channel:
         )
 
     def all_to_all_v(
-        self, xs: Sequence[A], *, label: str | None = None, timeout: float | None = None, stream: Any = None
+        self,
+        xs: Sequence[A],
+        out: Sequence[A] | None = None,
+        *,
+        label: str | None = None,
+        timeout: float | None = None,
+        stream: Any = None,
     ) -> Work[list[A]]:
         """Item s of the result is `xs[rank]` of rank s. First dimensions may differ.
 
-        Cancelling ends the generation.
+        A rank that knows them may pass the arrays to fill, as `out`. Cancelling ends the generation.
         """
         return self._dispatcher.collective(
-            None, arguments.all_to_all_v, xs, None, "", 0, label, timeout, stream
+            None, arguments.all_to_all_v, xs, out, "", 0, label, timeout, stream
         )
 
     def all_gather_object(

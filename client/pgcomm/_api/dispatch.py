@@ -27,7 +27,7 @@ LONGEST_LABEL = 200
 
 
 class Dispatcher:
-    def __init__(self, generation: Generation, lane: Lane, gpu: Callable[[HostBackend], Backend]) -> None:
+    def __init__(self, generation: Generation, lane: Lane, gpu: Callable[[], Backend]) -> None:
         self.lane = lane
         self.place = arguments.Place(lane.rank, lane.size)
         self.host = HostBackend(lane, [generation.machines[rank] for rank in lane.ranks])
@@ -51,10 +51,11 @@ class Dispatcher:
             self.refuse(check.__name__, error)
             raise
 
-    def broadcast_many(self, xs: Any, root: int, label: str | None, timeout: float | None) -> Work[list[Any]]:
+    def broadcast_many(self, xs: Any, root: int, *options: Any) -> Work[list[Any]]:
         try:
-            options, root = self.options(label, timeout), arguments.rank_in(self.place, root, "root")
-            return self.host.broadcast_many(arguments.broadcast_many(self.place, xs, root), root, options)
+            root = arguments.rank_in(self.place, root, "root")
+            arrays = arguments.broadcast_many(self.place, xs, root)
+            return self._backend_for(*arrays[:1]).broadcast_many(arrays, root, self.options(*options))
         except Exception as error:
             self.refuse("broadcast_many", error)
             raise
@@ -154,7 +155,7 @@ class Dispatcher:
         return self.lane.timeout if timeout is None else seconds(timeout, "timeout")
 
     def _backend_for(self, *arrays: Array) -> Backend:
-        return self.host if all(array.device == "cpu" for array in arrays) else self._gpu(self.host)
+        return self.host if all(array.device == "cpu" for array in arrays) else self._gpu()
 
 
 def _nothing() -> Steps[None]:

@@ -7,8 +7,6 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from pgcomm._api.dispatch import Dispatcher
-from pgcomm._backends.host.backend import HostBackend
-from pgcomm._backends.interface import Backend
 from pgcomm._base.errors import Error, restate
 from pgcomm._membership.generation import Generation
 from pgcomm._membership.membership import Membership
@@ -16,7 +14,8 @@ from pgcomm._runtime.background import Task
 from pgcomm._runtime.work import Work, finished, until_done
 
 if TYPE_CHECKING:
-    from pgcomm._backends.gpu.backend import Gpus
+    from pgcomm._backends.gpu.backend import GpuBackend
+    from pgcomm._backends.gpu.gpus import Gpus
 
 H = TypeVar("H")
 
@@ -30,17 +29,20 @@ class Scope:
         name: str = "",
         ranks: Sequence[int] = (),
         is_group: bool = True,
+        again: str = "",
     ) -> None:
         self.membership = membership
         self.generation = generation
         self.parent = parent
-        self.lane = generation.lane(name, ranks or range(generation.formed.size))
-        self.store = generation.store(name) if is_group else None
-        self.dispatcher = Dispatcher(generation, self.lane, self._gpu_backend)
+        self.lane = generation.lane(name + again, ranks or range(generation.formed.size))
+        self.store = generation.store(name + again) if is_group else None
+        self.dispatcher = Dispatcher(generation, self.lane, self.gpu_backend)
         self._making = threading.RLock()  # a signal handler may come in between
         self._children: dict[str, tuple[Scope, Any]] = {}  # with what the user has of each
         self._reopened: Counter[str] = Counter()
+        self._name = name
         self._gpus: Gpus | None = None
+        self._gpu_backend: GpuBackend | None = None
 
     def child(self, name: str, ranks: Sequence[int], is_group: bool, wrap: Callable[["Scope"], H]) -> H:
         """The same one for the same name, until it is closed."""
@@ -48,8 +50,9 @@ class Scope:
             if name not in self._children:
                 # One that is made again after a close must not meet the old one's links.
                 again = f" ({self._reopened[name]})" if name in self._reopened else ""
-                scope = Scope(self.membership, self.generation, self, name + again, ranks, is_group)
+                scope = Scope(self.membership, self.generation, self, name, ranks, is_group, again)
                 self._children[name] = scope, wrap(scope)
+                self._groups_changed()
             return self._children[name][1]  # type: ignore[no-any-return]
 
     def family(self) -> list["Scope"]:
@@ -110,16 +113,33 @@ class Scope:
             for name in [name for name, (scope, _) in self._children.items() if scope is child]:
                 del self._children[name]
                 self._reopened[name] += 1
+        self._groups_changed()
 
-    def _gpu_backend(self, host: HostBackend) -> Backend:
-        if self.store is None:
-            raise TypeError("a channel takes host arrays only: run GPU operations on the group itself")
+    def gpus(self) -> "Gpus":
+        """What the generation's groups share."""
         if self.parent is not None:
-            return self.parent._gpu_backend(host)
-        from pgcomm._backends.gpu.backend import GpuBackend, Gpus
+            return self.parent.gpus()
+        from pgcomm._backends.gpu.gpus import Gpus
 
-        with self._making:  # the generation's groups share the GPUs
+        with self._making:
             self._gpus = self._gpus or Gpus(
                 self.generation, lambda: [each.lane for each in self.family() if each.store is not None]
             )
-        return GpuBackend(self._gpus, host)
+        return self._gpus
+
+    def gpu_backend(self) -> "GpuBackend":
+        if self.store is None:
+            raise TypeError("a channel takes host arrays only: run GPU operations on the group itself")
+        if self._gpu_backend is None:
+            gpus = self.gpus()
+            from pgcomm._backends.gpu.backend import GpuBackend
+
+            with self._making:
+                self._gpu_backend = self._gpu_backend or GpuBackend(gpus, self.dispatcher.host, self._name)
+        return self._gpu_backend
+
+    def _groups_changed(self) -> None:
+        if self.parent is not None:
+            self.parent._groups_changed()
+        elif self._gpus is not None:
+            self._gpus.crossing = {}

@@ -1,7 +1,7 @@
 """What a back end provides, and the checked calls that it gets."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from pgcomm._base.arrays import Array, Shape
@@ -17,9 +17,21 @@ class Call:
     exactly this rank's block of the larger.
     """
 
-    __slots__ = ("given", "lead", "reduction", "result", "root", "shape", "source", "sources", "target")
+    __slots__ = (
+        "given",
+        "lead",
+        "reduction",
+        "result",
+        "root",
+        "shape",
+        "source",
+        "sources",
+        "target",
+        "targets",
+    )
 
-    sources: list[Array]  # of all_to_all_v alone
+    sources: list[Array]  # these two of all_to_all_v alone
+    targets: list[Array]  # empty unless the caller gave them
     given: tuple[Any, Any, Any]  # the caller's x, out and op
 
     def __init__(
@@ -49,6 +61,18 @@ class Call:
         )
 
 
+def roles_in(call: Call) -> tuple[int, int, int, Callable[[], Any] | None]:
+    """For a plan. The source, the target and the result are each x (0), out (1) or nothing (2).
+
+    The last makes `out`, if the caller gives none.
+    """
+    x, out, _ = call.given
+    originals = (call.source and call.source.original, call.target and call.target.original, call.result)
+    source, target, result = (2 if each is None else int(each is not x) for each in originals)
+    allocates = target == 1 and out is None and call.target
+    return source, target, result, call.lead.allocator(allocates.data.shape) if allocates else None
+
+
 class Transfer(NamedTuple):
     """One send or one receive."""
 
@@ -70,6 +94,8 @@ class Backend(Protocol):
 
     def collective(self, kind: str, call: Call, options: Options, key: object) -> Operation[Any]:
         """Under a `key` that is not None, it may leave the core a plan for calls like this one."""
+
+    def broadcast_many(self, arrays: list[Array], root: int, options: Options) -> Operation[Any]: ...
 
     def messages(
         self, kind: str, transfers: Sequence[Transfer], tag: int, result: Any, options: Options, key: object

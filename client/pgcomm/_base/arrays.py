@@ -203,22 +203,29 @@ _kinds: dict[object, object] = {}
 
 
 def describe(value: Any) -> tuple[int, int, object, Shape, object] | None:
-    """For the core, which reads only NumPy's arrays itself. None unless it is contiguous and on the host.
+    """For the core, which reads only NumPy's arrays itself. None unless it is contiguous.
 
     Its address, its bytes, a lasting object that stands for all else that checking it depends on, its
     shape, and what keeps its memory.
     """
     try:
+        kind: object
+        if type(value) is getattr(sys.modules.get("cupy"), "ndarray", None):
+            if not value.flags.c_contiguous:
+                return None
+            memory = value.data
+            kind = (value.dtype, memory.device_id)
+            return memory.ptr, value.nbytes, _kinds.setdefault(kind, kind), value.shape, value
         torch = sys.modules.get("torch")
         if torch and (type(value) is torch.Tensor or type(value) is torch.nn.Parameter):
             dtype, storage = value.dtype, value.untyped_storage()
-            if (
-                not (value.is_cpu and value.is_contiguous())
-                or value.is_neg()
-                or (dtype.is_complex and value.is_conj())
-            ):
+            if not value.is_contiguous() or value.is_neg() or (dtype.is_complex and value.is_conj()):
                 return None
-            described = value.data_ptr(), value.nbytes, dtype, value.shape, storage
+            kind = dtype
+            if not value.is_cpu:
+                kind = (dtype, value.device)
+                kind = _kinds.setdefault(kind, kind)
+            described = value.data_ptr(), value.nbytes, kind, value.shape, storage
             return described if not described[1] or storage.data_ptr() else None
         if (array := on_host(value)) is None or not (data := array.data).flags.c_contiguous:
             return None

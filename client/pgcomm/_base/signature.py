@@ -46,13 +46,17 @@ def signature_of(
 
 @functools.lru_cache(256)
 def signature_of_many(
-    operation: str, label: str | None, kinds: tuple[tuple[Element, Shape], ...], root: int
+    operation: str,
+    label: str | None,
+    device: str,
+    kinds: tuple[tuple[Element, Shape], ...],
+    root: int | None,
+    reduction: str | None = None,
 ) -> Signature:
-    """For a list of host arrays."""
+    """For a list of arrays."""
     listed = ", ".join(f"{element.name} {shape}" for element, shape in kinds)
-    return Signature(
-        signature_of(operation, label, root=root).fields | {"arrays": _shortened(f"{len(kinds)}: {listed}")}
-    )
+    fields = signature_of(operation, label, device, root=root, reduction=reduction).fields
+    return Signature(fields | {"arrays": _shortened(f"{len(kinds)}: {listed}")})
 
 
 def _shortened(text: str) -> str:

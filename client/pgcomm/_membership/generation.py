@@ -66,10 +66,8 @@ class Generation:
             session, formed.generation, self.engine, self._lanes.values(), self._look_into, interval
         )
         self.released = asyncio.Event()  # it is over, and nothing is pending
-        self.on_end: list[Callable[[], object]] = []  # called on the background thread, as soon as it is over
-        self.freeing: list[Callable[[], Awaitable[object]]] = [
-            self.link_manager.closed
-        ]  # after that; bounded
+        # Awaited after that, on the background thread. Each is bounded.
+        self.freeing: list[Callable[[], Awaitable[object]]] = [self.link_manager.closed]
         self.left_in_order = False  # this rank closed the group, healthy and with nothing pending
         self._fault: Request | None = None
         self._ended = False
@@ -150,8 +148,6 @@ class Generation:
         log.debug("rank %d: generation %d is over: %s", self.formed.rank, self.formed.generation, error)
         for chore in self._chores:
             chore.cancel()
-        for hook in self.on_end:
-            hook()
         self.reports.stop()
         self.link_manager.close(patiently=self.left_in_order)
         self.engine.stop(self._release)

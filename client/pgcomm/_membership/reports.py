@@ -72,7 +72,9 @@ class Reports:
 
     def _report(self, pending: list[AnyOperation], lanes: list[Lane]) -> m.Report:
         begun = [operation for operation in pending if operation.begun]
-        collectives = [operation for operation in begun if operation.seq >= 0][:MOST_LANES]
+        collectives = [operation for operation in begun if operation.seq >= 0]
+        # Many may be running on a GPU. The latest shows how far this rank has got, and is where ranks differ.
+        del collectives[MOST_LANES // 2 : -MOST_LANES // 2]
         shown = {*collectives, *[operation for operation in begun if operation.seq < 0][:MOST_STEPS]}
         waiting = [operation.as_step() for operation in begun if operation in shown]
         now = monotonic()

@@ -72,7 +72,7 @@ class Lane(Generic[_W]):
     rank: int
     timeout: float
     closed: bool
-    plans: dict[object, tuple[Any, ...]]
+    plans: dict[object, tuple[Any, ...] | Callable[..., _W]]
     def __new__(cls, engine: Engine, id: int, size: int, rank: int, timeout: float, /) -> Self: ...
     def call(
         self, kind: object, x: Any, out: Any, op: Any, root: Any, label: Any, timeout: Any, stream: Any, /
@@ -106,7 +106,10 @@ class Operation:
     deadline: float
     begun: bool
     paused: bool
+    left_lane: bool
     quiet: bool
+    parks: bool  # after its schedule it leaves its lane, and pauses until it is finished or failed
+    halfway: bool  # the calling tasks are compared after a later schedule
     bulky: bool  # a caller that has a loop to run does not drive it
     receives: bool
     doubtful_origins: int  # or 0

@@ -92,11 +92,12 @@ class Engine:
             ):
                 abandon(operation, error)
 
-    def refuse(self, operation: AnyOperation) -> None:
+    def refuse(self, operation: AnyOperation, failure: Error | None = None) -> None:
+        """End it with `failure`, or else with the generation's."""
         if self.failure is None:
             operation.spoil(Error("this group is closed"), None)
         else:
-            self._spoil(operation, self.failure)
+            self._spoil(operation, failure or self.failure)
         operation.forget_body()
         operation.tell_waiters()
 
@@ -255,6 +256,6 @@ class Engine:
                 self.failed = True
                 self.wake()  # for the shielded bodies to see it
             for operation in self.core.pending():
-                if not operation.shielded:
+                if not (operation.shielded or operation.guarded):
                     self._spoil(operation, failure)
                     operation.forget_body()

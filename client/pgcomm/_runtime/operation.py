@@ -29,6 +29,9 @@ MOMENT = 20e-6
 class Driver(Protocol):
     core: core.Engine
 
+    @property
+    def failure(self) -> Exception | None: ...
+
     def advance(self, operation: "Operation[Any]", until: float) -> bool: ...
 
     def step(self, operation: "Operation[Any]") -> bool: ...
@@ -89,6 +92,7 @@ class Operation(core.Operation, Work[T]):
     # Its body goes on after a failure, a timeout or a cancel. It ends itself, by returning or raising, when
     # the party that has its buffers or its outcome is done.
     shielded = False
+    guarded = False  # after a failure it is left to its back end, which has lent its buffers to a device
     cancelled = troubled = False
     stands_in = False  # for a call that was refused
     # Asked when it is cancelled, in place of `withdraw`. True means that the generation is unharmed.

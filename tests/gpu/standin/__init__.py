@@ -114,8 +114,8 @@ def copy_strided(target, source):
     assert _cuda.standinCopyStrided(ctypes.byref(copy), stream) == 0
 
 
-# Fault points. In CUDA: malloc, event_query, copy_launch. In NCCL: unique_id, init, launch, kernel,
-# async_error, abort, destroy.
+# Fault points. In CUDA: malloc, event_query, copy_launch. In NCCL: unique_id, init, launch, connect,
+# kernel, async_error, revoke, abort, destroy.
 
 
 @contextlib.contextmanager
@@ -159,6 +159,16 @@ def busy(stream):
 def visits(point):
     """How often `point` has been reached."""
     return _cuda.standinVisits(point.encode())
+
+
+def launches_here():
+    """How many NCCL groups, or calls outside one, this thread has launched."""
+    return _nccl.standinLaunchesHere()
+
+
+def make_launches_do_nothing():
+    """To the end of the process, for timing all that surrounds them."""
+    _nccl.standinLaunchesDoNothing()
 
 
 def handles():

@@ -17,36 +17,59 @@ enum {
     NO_MEMORY = 2,
     INVALID_DEVICE = 101,
     INVALID_HANDLE = 400,
-    NOT_READY = 600
+    NOT_READY = 600,
+    CAPTURE_UNSUPPORTED = 900,
+    CAPTURE_INVALIDATED = 901,
+    CAPTURE_ISOLATION = 905,
 };
-enum { PINNED = -2, POISON = 0xA5, MAX_DIMENSIONS = 64 };
+enum { GLOBAL_MODE, THREAD_LOCAL_MODE, RELAXED_MODE };
+enum { PINNED = -2, POISON = 0xA5, MAX_DIMENSIONS = 64, LAUNCH_QUEUE = 1024 };
 
-/* A place in a stream: reached once the stream has finished that many tasks. */
+/* A place in a stream: reached once the stream has finished that many tasks, or else begun the last. */
 typedef struct {
     Stream *stream;
     long count;
+    bool begun_is_enough;
 } Mark;
 
 typedef struct Task {
     Mark after;
-    Kernel kernel; /* NULL if the task only waits */
-    void *argument;
+    Kernel kernel;  /* NULL if the task only waits */
+    void *argument; /* its own copy */
+    size_t bytes;
+    Peers *peers; /* NULL unless it waits for other GPUs */
     struct Task *next;
 } Task;
 
+/* A capture in progress, a graph, and what is instantiated from it. It is a chain, as one stream makes. */
+typedef struct {
+    Task *first, *last;
+    int mode;
+    pthread_t thread;
+    bool invalidated;
+    _Atomic int users;
+} Graph;
+
 struct Stream {
     int device;
-    bool blocking, destroyed, capturing;
-    long queued, finished;
+    bool blocking, destroyed;
+    Graph *capture;
+    long queued, begun, finished, kernels;
     Task *first, *last;
     pthread_cond_t has_work, advanced;
     Stream *next;
+};
+
+struct Peers {
+    Mark last;
+    _Atomic int graphs;
 };
 
 typedef struct {
     int device;
     bool destroyed;
     Mark mark;
+    Graph *capture; /* in which it was recorded */
 } Event;
 
 typedef struct Allocation {
@@ -63,7 +86,7 @@ static Allocation *allocations;
 static _Atomic int contexts, handles;
 
 /* The driver's current context and the runtime's last choice are separate things. */
-static _Thread_local int context = -1, chosen = 0;
+static _Thread_local int context = -1, chosen = 0, capture_mode = GLOBAL_MODE;
 
 /* Devices and contexts */
 
@@ -150,6 +173,14 @@ int cuDeviceGetUuid_v2(unsigned char uuid[16], int handle) {
     return handle >= DEVICE_HANDLE ? OK : INVALID_DEVICE;
 }
 
+/* With STANDIN_MIG, all devices are slices of one card. */
+int cuDeviceGetPCIBusId(char *bus, int length, int handle) {
+    snprintf(bus, length, "0000:%02x:00.0", bus_of(handle - DEVICE_HANDLE));
+    return handle >= DEVICE_HANDLE ? OK : INVALID_DEVICE;
+}
+
+int bus_of(int device) { return getenv("STANDIN_MIG") ? 0 : device; }
+
 int cuDevicePrimaryCtxRetain(intptr_t *primary, int handle) {
     if (handle < DEVICE_HANDLE) return INVALID_DEVICE;
     contexts |= 1 << (handle - DEVICE_HANDLE);
@@ -176,7 +207,10 @@ int cuCtxSetCurrent(intptr_t handle) {
 /* Streams. Functions whose names end in _locked need the lock. */
 
 static Mark end_of(Stream *stream) { return (Mark){stream, stream->queued}; }
-static bool reached(Mark mark) { return !mark.stream || mark.stream->finished >= mark.count; }
+
+static bool reached(Mark mark) {
+    return !mark.stream || (mark.begun_is_enough ? mark.stream->begun : mark.stream->finished) >= mark.count;
+}
 
 static void wait_locked(Mark mark) {
     while (!reached(mark)) pthread_cond_wait(&mark.stream->advanced, &lock);
@@ -192,13 +226,17 @@ static void *run_stream(void *argument) {
             continue;
         }
         wait_locked(task->after);
+        stream->begun++;
         if (task->kernel) {
+            pthread_cond_broadcast(&stream->advanced);
             pthread_mutex_unlock(&lock);
             task->kernel(task->argument);
             pthread_mutex_lock(&lock);
+            stream->kernels--;
         }
         stream->first = task->next;
         stream->finished++;
+        free(task->argument);
         free(task);
         pthread_cond_broadcast(&stream->advanced);
     }
@@ -223,13 +261,19 @@ static Stream *default_stream_locked(int device) {
     return default_streams[device];
 }
 
-static void append_locked(Stream *stream, Mark after, Kernel kernel, void *argument) {
-    if (!kernel && reached(after)) return;
-    Task *task = malloc(sizeof *task);
-    *task = (Task){after, kernel, argument, NULL};
-    *(stream->first ? &stream->last->next : &stream->first) = task;
-    stream->last = task;
+static void add_task(Task **first, Task **last, Task task) {
+    task.argument = task.bytes ? memcpy(malloc(task.bytes), task.argument, task.bytes) : NULL;
+    task.next = NULL;
+    Task *added = memcpy(malloc(sizeof task), &task, sizeof task);
+    *(*first ? &(*last)->next : first) = added;
+    *last = added;
+}
+
+static void append_locked(Stream *stream, Task task) {
+    if (!task.kernel && reached(task.after)) return;
+    add_task(&stream->first, &stream->last, task);
     stream->queued++;
+    stream->kernels += task.kernel != NULL;
     pthread_cond_signal(&stream->has_work);
 }
 
@@ -240,26 +284,65 @@ static void order_implicitly_locked(Stream *stream) {
     for (Stream *other = streams; other; other = other->next) {
         bool coupled =
             other->device == stream->device && other->blocking && (stream == legacy) != (other == legacy);
-        if (coupled) append_locked(stream, end_of(other), NULL, NULL);
+        if (coupled) append_locked(stream, (Task){end_of(other)});
     }
 }
 
-static Mark launch(Stream *stream, Kernel kernel, void *argument) {
+static bool kernels_overlap(void) {
+    const char *wanted = getenv("NCCL_LAUNCH_ORDER_IMPLICIT");
+    return wanted && atoi(wanted);
+}
+
+static Mark launch_task(Stream *stream, Task task) {
     pthread_mutex_lock(&lock);
-    order_implicitly_locked(stream);
-    append_locked(stream, (Mark){0}, kernel, argument);
+    if (stream->capture) {
+        if (task.kernel) add_task(&stream->capture->first, &stream->capture->last, task);
+        if (task.peers) task.peers->graphs++;
+    } else {
+        while (task.kernel && stream->kernels >= LAUNCH_QUEUE) pthread_cond_wait(&stream->advanced, &lock);
+        order_implicitly_locked(stream);
+        if (task.peers) {
+            append_locked(stream, (Task){task.peers->last});
+            task.after = last_exclusive[stream->device];
+            task.after.begun_is_enough = kernels_overlap();
+        }
+        append_locked(stream, task);
+        if (task.peers) task.peers->last = last_exclusive[stream->device] = end_of(stream);
+    }
     Mark mark = end_of(stream);
     pthread_mutex_unlock(&lock);
     return mark;
 }
 
-void launch_exclusive(Stream *stream, Kernel kernel, void *argument) {
-    pthread_mutex_lock(&lock);
-    order_implicitly_locked(stream);
-    append_locked(stream, last_exclusive[stream->device], kernel, argument);
-    last_exclusive[stream->device] = end_of(stream);
-    pthread_mutex_unlock(&lock);
+static Mark launch(Stream *stream, Kernel kernel, void *argument, size_t bytes) {
+    return launch_task(stream, (Task){{0}, kernel, argument, bytes});
 }
+
+static Mark mark_of(Stream *stream) { return launch_task(stream, (Task){0}); }
+
+void launch_among(Peers *peers, Stream *stream, Kernel kernel, void *argument, size_t bytes) {
+    launch_task(stream, (Task){{0}, kernel, argument, bytes, peers});
+}
+
+Peers *new_peers(void) { return calloc(1, sizeof(Peers)); }
+
+/* As in CUDA, a call that a capture cannot follow spoils this thread's own, and any in the global mode. */
+static int check_captures(void) {
+    int status = OK;
+    pthread_mutex_lock(&lock);
+    for (Stream *stream = streams; stream && capture_mode != RELAXED_MODE; stream = stream->next) {
+        Graph *graph = stream->capture;
+        if (!graph || graph->mode == RELAXED_MODE) continue;
+        bool own = pthread_equal(graph->thread, pthread_self());
+        if (own || (graph->mode == GLOBAL_MODE && capture_mode == GLOBAL_MODE))
+            graph->invalidated = true, status = CAPTURE_UNSUPPORTED;
+    }
+    pthread_mutex_unlock(&lock);
+    return status;
+}
+
+#define OUTSIDE_CAPTURES()                                                                                   \
+    if (check_captures()) return CAPTURE_UNSUPPORTED
 
 static int wait_for(Mark mark) {
     pthread_mutex_lock(&lock);
@@ -273,6 +356,12 @@ static int query(Mark mark) {
     int status = reached(mark) ? OK : NOT_READY;
     pthread_mutex_unlock(&lock);
     return status;
+}
+
+void wait_for_kernels(Peers *peers) { wait_for(peers->last); }
+
+void wait_for_graphs(Peers *peers) {
+    while (peers->graphs) usleep(1000);
 }
 
 void wait_for_device(int device) {
@@ -328,29 +417,81 @@ int cudaStreamDestroy(void *handle) {
 
 int cudaStreamQuery(void *handle) {
     RESOLVE(stream, handle);
-    return query(launch(stream, NULL, NULL));
+    OUTSIDE_CAPTURES();
+    return query(mark_of(stream));
 }
 
 int cudaStreamSynchronize(void *handle) {
     RESOLVE(stream, handle);
-    return wait_for(launch(stream, NULL, NULL));
+    OUTSIDE_CAPTURES();
+    return wait_for(mark_of(stream));
 }
 
 int cudaDeviceSynchronize(void) {
+    OUTSIDE_CAPTURES();
     wait_for_device(bind_context());
     return OK;
 }
 
-/* Only the state is modelled: nothing is captured. */
+/* Graphs */
+
+int cuThreadExchangeStreamCaptureMode(int *mode) {
+    int previous = capture_mode;
+    capture_mode = *mode;
+    *mode = previous;
+    return OK;
+}
+
 int cudaStreamBeginCapture(void *handle, int mode) {
     RESOLVE(stream, handle);
-    stream->capturing = true;
+    Graph *graph = malloc(sizeof *graph);
+    *graph = (Graph){.mode = mode, .thread = pthread_self(), .users = 1};
+    pthread_mutex_lock(&lock);
+    stream->capture = graph;
+    pthread_mutex_unlock(&lock);
     return OK;
 }
 
 int cudaStreamIsCapturing(void *handle, int *status) {
     RESOLVE(stream, handle);
-    *status = stream->capturing;
+    Graph *graph = stream->capture;
+    *status = graph ? 1 + graph->invalidated : 0;
+    return OK;
+}
+
+/* Its memory stays, since events may point to it. */
+int cudaGraphDestroy(Graph *graph) {
+    if (--graph->users) return OK;
+    for (Task *task = graph->first; task; task = task->next)
+        if (task->peers) task->peers->graphs--;
+    return OK;
+}
+
+int cudaGraphExecDestroy(Graph *graph) { return cudaGraphDestroy(graph); }
+
+int cudaStreamEndCapture(void *handle, Graph **graph) {
+    RESOLVE(stream, handle);
+    pthread_mutex_lock(&lock);
+    *graph = stream->capture;
+    stream->capture = NULL;
+    pthread_mutex_unlock(&lock);
+    if (!*graph) return INVALID_VALUE;
+    return (*graph)->invalidated ? (cudaGraphDestroy(*graph), CAPTURE_INVALIDATED) : OK;
+}
+
+int cudaGraphInstantiate(Graph **executable, Graph *graph) {
+    graph->users++;
+    *executable = graph;
+    return OK;
+}
+
+int cudaGraphInstantiateWithFlags(Graph **executable, Graph *graph) {
+    return cudaGraphInstantiate(executable, graph);
+}
+
+int cudaGraphLaunch(Graph *graph, void *handle) {
+    RESOLVE(stream, handle);
+    for (Task *task = graph->first; task; task = task->next) launch_task(stream, *task);
     return OK;
 }
 
@@ -381,12 +522,15 @@ int cudaEventRecord(Event *event, void *handle) {
     REQUIRE_LIVE(event);
     RESOLVE(stream, handle);
     if (event->device != stream->device) return INVALID_HANDLE;
-    event->mark = launch(stream, NULL, NULL);
+    event->mark = mark_of(stream);
+    event->capture = stream->capture;
     return OK;
 }
 
 int cuEventQuery(Event *event) {
     REQUIRE_LIVE(event);
+    OUTSIDE_CAPTURES();
+    if (event->capture) return event->capture->invalidated = true, CAPTURE_UNSUPPORTED;
     int fault = fault_point("event_query");
     return fault ? fault : query(event->mark);
 }
@@ -398,14 +542,17 @@ int cudaEventQuery(Event *event) {
 
 int cudaEventSynchronize(Event *event) {
     REQUIRE_LIVE(event);
+    OUTSIDE_CAPTURES();
     return wait_for(event->mark);
 }
 
 int cudaStreamWaitEvent(void *handle, Event *event, unsigned flags) {
     REQUIRE_LIVE(event);
     RESOLVE(stream, handle);
+    if (event->capture && !stream->capture) violation("the stand-in captures only one stream");
+    if (event->capture != stream->capture) return CAPTURE_ISOLATION;
     pthread_mutex_lock(&lock);
-    append_locked(stream, event->mark, NULL, NULL);
+    if (!stream->capture) append_locked(stream, (Task){event->mark});
     pthread_mutex_unlock(&lock);
     return OK;
 }
@@ -439,6 +586,7 @@ int memory_device(const void *start, size_t bytes) {
 }
 
 int cudaMalloc(void **pointer, size_t bytes) {
+    OUTSIDE_CAPTURES();
     int fault = fault_point("malloc");
     return fault ? fault : allocate(pointer, bytes, bind_context());
 }
@@ -450,6 +598,7 @@ int cudaHostAlloc(void **pointer, size_t bytes, unsigned flags) {
 
 int cudaFree(void *pointer) {
     if (!pointer) return OK;
+    OUTSIDE_CAPTURES();
     int device = memory_device(pointer, 1);
     wait_for_device(device >= 0 ? device : bind_context());
     pthread_mutex_lock(&lock);
@@ -501,19 +650,17 @@ static void run_copy(void *argument) {
     if (copy->source) memmove(copy->target, copy->source, copy->bytes);
     else memset(copy->target, copy->fill, copy->bytes);
     if (copy->owns_source) free(copy->source);
-    free(copy);
 }
 
 int cudaMemcpyAsync(void *target, void *source, size_t bytes, int kind, void *handle) {
     RESOLVE(stream, handle);
-    Copy *copy = malloc(sizeof *copy);
-    *copy = (Copy){target, source, bytes};
+    Copy copy = {target, source, bytes};
     /* As in CUDA, pageable memory is read before the call returns, and written before it returns. */
     if (locate(source, bytes) == -1) {
-        copy->source = memcpy(malloc(bytes), source, bytes);
-        copy->owns_source = true;
+        copy.source = memcpy(malloc(bytes), source, bytes);
+        copy.owns_source = true;
     }
-    Mark mark = launch(stream, run_copy, copy);
+    Mark mark = launch(stream, run_copy, &copy, sizeof copy);
     return locate(target, bytes) == -1 ? wait_for(mark) : OK;
 }
 
@@ -524,9 +671,7 @@ int cudaMemcpy(void *target, void *source, size_t bytes, int kind) {
 
 int cudaMemsetAsync(void *target, int fill, size_t bytes, void *handle) {
     RESOLVE(stream, handle);
-    Copy *copy = malloc(sizeof *copy);
-    *copy = (Copy){.target = target, .bytes = bytes, .fill = fill};
-    launch(stream, run_copy, copy);
+    launch(stream, run_copy, &(Copy){.target = target, .bytes = bytes, .fill = fill}, sizeof(Copy));
     return OK;
 }
 
@@ -553,7 +698,6 @@ static void copy_from_axis(const StridedCopy *copy, int axis, char *target, char
 static void run_strided_copy(void *argument) {
     StridedCopy *copy = argument;
     copy_from_axis(copy, 0, copy->target, copy->source);
-    free(copy);
 }
 
 /* Takes the place of CuPy's copy kernel. */
@@ -565,19 +709,16 @@ int standinCopyStrided(const StridedCopy *copy, void *handle) {
         return INVALID_VALUE;
     }
     fault_point("copy_launch");
-    launch(stream, run_strided_copy, memcpy(malloc(sizeof *copy), copy, sizeof *copy));
+    launch(stream, run_strided_copy, (void *)copy, sizeof *copy);
     return OK;
 }
 
-static void run_fault_point(void *name) {
-    fault_point(name);
-    free(name);
-}
+static void run_fault_point(void *name) { fault_point(name); }
 
 /* Queues a kernel that passes through the named fault point: one that is as slow as the test likes. */
 int standinLaunchPoint(const char *name, void *handle) {
     RESOLVE(stream, handle);
-    launch(stream, run_fault_point, strdup(name));
+    launch(stream, run_fault_point, (void *)name, strlen(name) + 1);
     return OK;
 }
 

@@ -1,6 +1,7 @@
-/* libnccl over the stand-in CUDA library. Wherever NCCL may block or stay silent, this does: init and the
- * first call to a peer wait for ever, a dead peer gives no error, and freeing a communicator waits for the
- * whole device. Wherever NCCL's behaviour is undefined, this records a violation. */
+/* libnccl over the stand-in CUDA library. Wherever NCCL may block or stay silent, this does: init, the
+ * first use of an algorithm and the first call to a peer wait for ever, a dead peer gives no error, and
+ * freeing a communicator waits for the whole device. Wherever NCCL's behaviour is undefined, this records a
+ * violation. */
 #include <fcntl.h>
 #include <pthread.h>
 #include <stdint.h>
@@ -17,7 +18,7 @@
 
 enum { SUCCESS, CUDA_ERROR, SYSTEM_ERROR, INTERNAL_ERROR, INVALID_ARGUMENT, INVALID_USAGE, REMOTE_ERROR };
 enum Kind { ALL_REDUCE, REDUCE, BROADCAST, ALL_GATHER, REDUCE_SCATTER, SEND, RECV };
-enum { MAX_CALLS = 4 * MAX_RANKS, GARBAGE = 0xEE };
+enum { MAX_CALLS = 1024, LARGEST_TREE = 4096, GARBAGE = 0xEE };
 
 static const char *const kind_names[] = {"AllReduce",     "Reduce",    "Broadcast", "AllGather",
                                          "ReduceScatter", "Send/Recv", "Send/Recv"};
@@ -32,6 +33,7 @@ typedef struct {
 typedef struct {
     Wire *wire;
     int rank, size, device;
+    Peers *peers;
     _Atomic bool ended, aborted;
     _Atomic(void *) thread_inside;
 } Comm;
@@ -47,19 +49,21 @@ typedef struct {
 } Call;
 
 typedef struct {
-    Call calls[MAX_CALLS];
     int count;
+    Call calls[MAX_CALLS];
 } Batch;
 
 typedef struct {
     int depth, error;
     Batch batch;
-    Comm *aborted[256];
+    Comm *aborted[256]; /* or only revoked */
     int aborted_count;
 } Group;
 
 static _Thread_local Group group;
+static _Thread_local long launches_here;
 static _Atomic int live_comms;
+static bool launches_do_nothing;
 static char last_error[256];
 
 #define FORBID(...) (violation(__VA_ARGS__), INVALID_USAGE)
@@ -163,38 +167,49 @@ static void run_batch(void *argument) {
     if (count) good &= run_transfers(comm->wire, comm->rank, transfers, count, &comm->aborted);
     for (Call *call = batch->calls; !good && call < batch->calls + batch->count; call++)
         memset(call->target, GARBAGE, target_bytes(call));
-    free(batch);
 }
 
 /* Launching and groups */
 
-static bool involves(const Batch *batch, int peer) {
-    for (const Call *call = batch->calls; call < batch->calls + batch->count; call++)
-        if (is_collective(call) || call->root == peer) return true;
-    return false;
+/* NCCL picks an algorithm by size, and connects for each at its first use. */
+static int connection_for(const Call *call, int peer) {
+    if (!is_collective(call)) return call->root == peer ? POINT_TO_POINT : 0;
+    return call->kind == ALL_REDUCE && chunk_bytes(call) <= LARGEST_TREE ? TREE : RING;
 }
 
-/* NCCL connects two ranks inside the first call that needs it, and waits there for the other. */
-static void connect_peers(Comm *comm, const Batch *batch) {
+/* It waits for the peers there, until they come or the abort flag is set. */
+static int connect_peers(Comm *comm, const Batch *batch) {
     Member *members = comm->wire->members;
+    int needed[MAX_RANKS] = {0};
+    for (int peer = 0; peer < comm->size; peer++) {
+        for (const Call *call = batch->calls; call < batch->calls + batch->count; call++)
+            needed[peer] |= connection_for(call, peer);
+        if (needed[peer] & ~members[comm->rank].connected[peer]) fault_point("connect");
+        members[comm->rank].connected[peer] |= needed[peer];
+    }
     for (int peer = 0; peer < comm->size; peer++)
-        if (involves(batch, peer)) members[comm->rank].connected[peer] = true;
-    for (int peer = 0; peer < comm->size; peer++)
-        while (involves(batch, peer) && !members[peer].connected[comm->rank]) usleep(1000);
+        while (needed[peer] & ~members[peer].connected[comm->rank]) {
+            if (comm->aborted) return FAIL(INTERNAL_ERROR, "the connection was given up");
+            usleep(1000);
+        }
+    return SUCCESS;
 }
 
-static int launch_batch(const Batch *batch) {
+static int launch_batch(Batch *batch) {
     const Call *first = batch->calls;
     int status = injected("launch");
+    if (status == SUCCESS) status = connect_peers(first->comm, batch);
     if (status != SUCCESS) return status;
-    connect_peers(first->comm, batch);
     Stream *stream = resolve_stream(first->stream, "launch");
     if (!stream) return CUDA_ERROR;
-    launch_exclusive(stream, run_batch, memcpy(malloc(sizeof *batch), batch, sizeof *batch));
+    launches_here++;
+    launch_among(first->comm->peers, stream, run_batch, batch,
+                 (char *)(first + batch->count) - (char *)batch);
     return SUCCESS;
 }
 
 static void free_comm(Comm *comm) {
+    wait_for_graphs(comm->peers);
     wait_for_device(comm->device);
     munmap(comm->wire, sizeof *comm->wire);
     live_comms--;
@@ -225,7 +240,10 @@ int ncclGroupEnd(void) {
         if (status == SUCCESS) status = launch_batch(&group.batch);
         leave(group.batch.calls[0].comm);
     }
-    for (int i = 0; i < group.aborted_count; i++) free_comm(group.aborted[i]);
+    for (int i = 0; i < group.aborted_count; i++) {
+        if (group.aborted[i]->ended) free_comm(group.aborted[i]);
+        else wait_for_kernels(group.aborted[i]->peers);
+    }
     group.error = group.batch.count = group.aborted_count = 0;
     return status;
 }
@@ -233,6 +251,7 @@ int ncclGroupEnd(void) {
 static int check_call(const Call *call) {
     const char *name = kind_names[call->kind];
     const Call *first = group.batch.count ? group.batch.calls : call;
+    if (call->comm->aborted) return FAIL(INVALID_USAGE, "%s: the communicator was revoked", name);
     if (call->type < 0 || call->type >= TYPES) return FORBID("%s: no such type %d", name, call->type);
     if (call->reduction < 0 || call->reduction >= REDUCTIONS)
         return FORBID("%s: no such op %d", name, call->reduction);
@@ -249,6 +268,7 @@ static int check_call(const Call *call) {
 }
 
 static int submit(Call call) {
+    if (launches_do_nothing) return SUCCESS;
     int status = enter(call.comm, kind_names[call.kind]);
     if (status != SUCCESS) return status;
     ncclGroupStart();
@@ -328,7 +348,7 @@ static int compare_members(const Member *members, int size) {
         if (a->size != size) return FORBID("init: ranks disagree on the size");
         if (a->version != members->version) return FAIL(INVALID_USAGE, "Mismatched NCCL version detected");
         for (const Member *b = members; b < a; b++)
-            if (a->device == b->device && strcmp(a->host, b->host) == 0 && !(sharing && atoi(sharing)))
+            if (a->bus == b->bus && strcmp(a->host, b->host) == 0 && !(sharing && atoi(sharing)))
                 return FAIL(INVALID_USAGE, "Multiple Ranks are using the same GPU");
     }
     return SUCCESS;
@@ -347,31 +367,44 @@ int ncclCommInitRankConfig(Comm **result, int size, UniqueId id, int rank, void 
     Member *self = &wire->members[rank];
     if (self->arrived) return FORBID("init: rank %d has used this id already", rank);
     self->size = size;
-    self->device = bind_context();
+    int device = bind_context();
+    self->bus = bus_of(device);
     ncclGetVersion(&self->version);
     snprintf(self->host, sizeof self->host, "%s", getenv("NCCL_HOSTID") ?: "");
-    wait_for_device(self->device);
+    wait_for_device(device);
     self->arrived = true;
     for (int peer = 0; peer < size; peer++)
         while (!wire->members[peer].arrived) usleep(1000);
     status = compare_members(wire->members, size);
     if (status != SUCCESS) return status;
     *result = malloc(sizeof **result);
-    **result = (Comm){wire, rank, size, self->device};
+    **result = (Comm){wire, rank, size, device, new_peers()};
     live_comms++;
     return SUCCESS;
+}
+
+/* In a group each takes effect at once, and the waiting is left for the end. */
+static int set_abort_flag(Comm *comm) {
+    comm->aborted = true;
+    ring_doorbell(&comm->wire->members[comm->rank]);
+    ncclGroupStart();
+    group.aborted[group.aborted_count++] = comm;
+    return ncclGroupEnd();
 }
 
 int ncclCommAbort(Comm *comm) {
     int status = enter(comm, "ncclCommAbort");
     if (status != SUCCESS) return status;
     fault_point("abort");
-    comm->ended = comm->aborted = true;
-    ring_doorbell(&comm->wire->members[comm->rank]);
-    /* In a group each abort takes effect at once, and the freeing waits for the end. */
-    ncclGroupStart();
-    group.aborted[group.aborted_count++] = comm;
-    return ncclGroupEnd();
+    comm->ended = true;
+    return set_abort_flag(comm);
+}
+
+/* It frees nothing, so here another thread may be inside. */
+int ncclCommRevoke(Comm *comm, int flags) {
+    if (!comm || comm->ended || comm->aborted || flags) return FORBID("ncclCommRevoke: invalid argument");
+    fault_point("revoke");
+    return set_abort_flag(comm);
 }
 
 int ncclCommDestroy(Comm *comm) {
@@ -411,3 +444,5 @@ const char *ncclGetErrorString(int code) {
 const char *ncclGetLastError(Comm *unused) { return last_error; }
 
 int standinCommunicators(void) { return live_comms; }
+long standinLaunchesHere(void) { return launches_here; }
+void standinLaunchesDoNothing(void) { launches_do_nothing = true; }

@@ -25,9 +25,19 @@ int stream_device(const Stream *stream);
 /* The device on which these bytes lie inside one live allocation, or -1. */
 int memory_device(const void *start, size_t bytes);
 
-/* Queues a kernel that waits for other GPUs. A device runs one of these at a time, in launch order: CUDA
- * promises no more, so code that needs two to overlap deadlocks here. */
-void launch_exclusive(Stream *stream, Kernel kernel, void *argument);
+/* The card that a device is, or is a slice of. */
+int bus_of(int device);
+
+/* The kernels of one communicator. They run in launch order, whatever their streams. */
+typedef struct Peers Peers;
+Peers *new_peers(void);
+void wait_for_kernels(Peers *peers);
+void wait_for_graphs(Peers *peers); /* until none that captured one of them is left */
+
+/* Queues a kernel that waits for other GPUs, with a copy of its argument. A device runs one of these at a
+ * time, in launch order: CUDA promises no more, so code that needs two to overlap deadlocks here. With
+ * NCCL_LAUNCH_ORDER_IMPLICIT=1 they only begin in that order. */
+void launch_among(Peers *peers, Stream *stream, Kernel kernel, void *argument, size_t bytes);
 
 /* Waits for all that is queued on the device, as cudaFree does. */
 void wait_for_device(int device);

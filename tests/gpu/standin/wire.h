@@ -21,12 +21,14 @@ typedef struct {
 
 typedef struct {
     _Atomic int arrived;
-    int size, version, device;
+    int size, version, bus;
     char host[64];
     _Atomic int doorbell;
-    _Atomic bool gave_up; /* one of its kernels was aborted */
-    _Atomic bool connected[MAX_RANKS];
+    _Atomic bool gave_up;             /* one of its kernels was aborted */
+    _Atomic int connected[MAX_RANKS]; /* for which of the below */
 } Member;
+
+enum { POINT_TO_POINT = 1, TREE = 2, RING = 4 };
 
 typedef struct {
     Member members[MAX_RANKS];

@@ -2,14 +2,16 @@
 
 import contextlib
 import ctypes
+import functools
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import cupy
 import numpy as np
 
 from pgcomm._backends.gpu import driver
-from pgcomm._backends.gpu.streams import LEGACY_STREAM, stream_handle
+from pgcomm._backends.gpu.streams import LEGACY_STREAM, for_any_thread, stream_handle
 from pgcomm._base import arrays
 from pgcomm._base.arrays import Array, Element, HostArray, Shape, element_of
 
@@ -38,6 +40,18 @@ class GpuArray(Array):
         """Where this array's library queues work for it."""
         return cupy.cuda.get_current_stream(self.gpu)
 
+    def library_stream(self) -> Callable[[], Any]:
+        """The same as `current_stream` for CuPy's and torch's own arrays, but it does not keep this one."""
+        return functools.partial(cupy.cuda.get_current_stream, self.gpu)
+
+    def allocator(self, shape: Shape) -> Callable[[], Any]:
+        """Its arrays come from the memory of the current stream. Call it while their device is current."""
+        return functools.partial(cupy.empty, shape, self.data.dtype)
+
+    def scratch(self, nbytes: int, stream: Any) -> Any:
+        """CuPy's pointer to memory from this array's library, for pgcomm's `stream`, which is current."""
+        return cupy.cuda.alloc(nbytes)
+
     def new(self, shape: Shape) -> "GpuArray":
         """It comes from the memory of `self.stream`, on which its last user may still have work queued."""
         with driver.on_device(self.gpu):
@@ -65,10 +79,22 @@ class _Tensor(GpuArray):
     def current_stream(self) -> Any:
         return sys.modules["torch"].cuda.current_stream(self.gpu)
 
+    def library_stream(self) -> Callable[[], Any]:
+        return functools.partial(sys.modules["torch"].cuda.current_stream, self.gpu)
+
+    def allocator(self, shape: Shape) -> Callable[[], Any]:
+        like = self.original
+        return functools.partial(sys.modules["torch"].empty, shape, dtype=like.dtype, device=like.device)
+
+    def scratch(self, nbytes: int, stream: Any) -> Any:
+        # torch's allocator may hold all of the GPU's memory, and leave none for CuPy's pool.
+        torch, device = sys.modules["torch"], self.original.device
+        with torch.cuda.stream(torch.cuda.ExternalStream(stream.ptr, device)):
+            return _from_tensor(torch.empty((nbytes,), dtype=torch.uint8, device=device)).data.data
+
     def _allocate(self, shape: Shape) -> GpuArray:
-        torch = sys.modules["torch"]
-        with torch.cuda.stream(self.stream):
-            return _from_tensor(torch.empty(shape, dtype=self.original.dtype, device=self.original.device))
+        with sys.modules["torch"].cuda.stream(self.stream):
+            return _from_tensor(self.allocator(shape)())
 
 
 class _OnNamedStream(GpuArray):
@@ -124,7 +150,7 @@ def _from_dlpack(value: Any) -> GpuArray:
     if kind not in _DLPACK_CUDA:
         raise TypeError(f"this {type(value).__name__} is neither in host memory nor on a CUDA device")
     # The producer makes CuPy's current stream wait for its own, so from here on it is like a CuPy array.
-    stream = stream_handle(cupy.cuda.get_current_stream(gpu)) or LEGACY_STREAM
+    stream = for_any_thread(stream_handle(cupy.cuda.get_current_stream(gpu))) or LEGACY_STREAM
     with driver.on_device(gpu):
         try:
             capsule = value.__dlpack__(stream=stream, max_version=(1, 0))

@@ -7,7 +7,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from pgcomm._backends.gpu.library import load_nccl
+from pgcomm._backends.gpu import library
+from pgcomm._backends.gpu.plans import NcclCall
+
+STUCK_AFTER = 0.1  # a call that has connected before takes microseconds
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,74 +27,82 @@ class Aborted(Exception):
 
 
 class Communicators:
-    """One thread makes and uses them. Another may abort them: NCCL forbids that while a call is in progress,
-    so the communicator that is in use then is aborted by its user, on the way out."""
+    """One thread at a time is inside them. An abort frees a communicator, so it must wait for that thread."""
 
     def __init__(self) -> None:
-        self._nccl = load_nccl()
-        self._lock = threading.Lock()
+        self._nccl = library.load_nccl()
+        self._lock = threading.Lock()  # for the three below
         self._open: dict[Route, Any] = {}
         self._in_use: Route | None = None
         self._aborted = False
+        self._inside = threading.Lock()
 
     def connect(self, route: Route) -> None:
         """Make the communicator if it is new. Blocks until all its ranks do the same, which may be never."""
-        with self._lock:
-            if self._aborted:
-                raise Aborted
-            if route in self._open:
-                return
+        if self._aborted:
+            raise Aborted
+        if route in self._open:
+            return
         communicator = self._nccl.NcclCommunicator(route.size, route.unique_id, route.rank)
-        # CuPy destroys a communicator that is collected. At exit or in a forked child that could block for
-        # ever.
+        # CuPy destroys one that is collected. At exit or in a forked child that could block for ever.
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(communicator))
         with self._lock:
-            self._open[route] = communicator
-            self._in_use = route
-        self._step_out(route)
+            if not self._aborted:
+                self._open[route] = communicator
+                return
+        self._abort_together([communicator])
+        raise Aborted
 
-    def launch(self, route: Route, calls: Sequence[tuple[str, tuple[int, ...]]], stream: int) -> None:
-        """Queue calls that progress together. The first to a peer blocks until that peer makes its own."""
-        with self._using(route) as communicator, self._grouped():
-            for method, arguments in calls:
+    def launch(self, route: Route, calls: Sequence[NcclCall], stream: int) -> None:
+        """Queue calls that progress together. The first of an algorithm, or to a peer, waits for peers."""
+        with self._inside:
+            communicator = self._use(route)
+            if len(calls) == 1:
+                method, arguments = calls[0]
                 getattr(communicator, method)(*arguments, stream)
+                return
+            with self._grouped():
+                for method, arguments in calls:
+                    getattr(communicator, method)(*arguments, stream)
 
     def check(self, route: Route) -> None:
         """Raises NCCL's asynchronous error, if there is one."""
-        with self._using(route) as communicator:
-            communicator.check_async_error()
+        with self._inside:
+            self._use(route).check_async_error()
 
-    @contextlib.contextmanager
-    def _using(self, route: Route) -> Iterator[Any]:
+    def _use(self, route: Route) -> Any:
         with self._lock:
             if self._aborted:
                 raise Aborted
             self._in_use = route
-            communicator = self._open[route]
-        try:
-            yield communicator
-        finally:
-            self._step_out(route)
+            return self._open[route]
 
-    def _step_out(self, route: Route) -> None:
-        with self._lock:
-            self._in_use = None
-            if not self._aborted:
-                return
-            communicator = self._open.pop(route)
-        self._abort_together([communicator])
-
-    def abort(self) -> None:
-        """Abort those that are not in use. Blocks until NCCL has freed them."""
+    def abort(self) -> bool:
+        """Stop all kernels. Blocks until NCCL has freed the communicators, but for one that a thread is
+        stuck inside: that is only revoked, which lets the thread out, and is left for `abort_rest`.
+        True if there is no such one."""
         with self._lock:
             self._aborted = True
-            idle = [self._open.pop(route) for route in list(self._open) if route is not self._in_use]
-        self._abort_together(idle)
+        if self.abort_rest(STUCK_AFTER):
+            return True
+        idle = [self._open.pop(route) for route in list(self._open) if route is not self._in_use]
+        self._abort_together(idle, revoked=list(self._open.values()))
+        return False
 
-    def _abort_together(self, communicators: Sequence[Any]) -> None:
+    def abort_rest(self, timeout: float) -> bool:
+        """False if a thread is still inside after `timeout`."""
+        if not self._inside.acquire(timeout=timeout):
+            return False
+        self._inside.release()  # nobody gets further in from now on
+        self._abort_together([self._open.pop(route) for route in list(self._open)])
+        return True
+
+    def _abort_together(self, communicators: Sequence[Any], revoked: Sequence[Any] = ()) -> None:
         # Freeing one waits for the whole device, so for the stuck kernels of the others. In a group they are
         # all told to quit before any is freed.
         with self._grouped():
+            for communicator in revoked:
+                library.revoke(communicator)
             for communicator in communicators:
                 communicator.abort()
         for communicator in communicators:
@@ -100,11 +111,8 @@ class Communicators:
     def destroy(self) -> None:
         """Free them, idle, in the order in which they were made: that is the same on all ranks, and NCCL may
         wait here for the other ranks of the host."""
-        while True:
-            with self._lock:
-                if self._aborted or not self._open:
-                    return
-                communicator = self._open.pop(next(iter(self._open)))
+        for route in list(self._open):
+            communicator = self._open.pop(route)
             communicator.destroy()
             _allow_collection(communicator)
 

@@ -7,7 +7,9 @@ from typing import NamedTuple
 
 from pgcomm._backends.gpu import routes
 from pgcomm._backends.gpu.communicators import Route
-from pgcomm._backends.gpu.owner import Launch, Owner
+from pgcomm._backends.gpu.launch import Launch
+from pgcomm._backends.gpu.library import kernels_may_overlap
+from pgcomm._backends.gpu.owner import Owner
 from pgcomm._base.errors import Error
 from pgcomm._base.log import log
 from pgcomm._control.store import Store
@@ -28,52 +30,54 @@ class Devices:
     def __init__(self, generation: Generation, store: Store) -> None:
         self.fault: Fault | None = None
         """The first error of any owner."""
+        self.overlap = kernels_may_overlap()
         self._generation, self._store = generation, store
         self._owners: dict[int, Owner] = {}
-        self._routes: dict[tuple[Sequence[int], Sequence[int]], Work[Route | str]] = {}
-        generation.on_end.append(self._end)
+        self._routes: dict[tuple[str, Sequence[int], Sequence[int]], Work[Route | str]] = {}
+        self._ended = False
         generation.freeing.append(self._freed)
 
     def owner(self, device: int) -> Owner:
+        """For bodies, which one thread at a time steps."""
         if device not in self._owners:
-            self._owners[device] = Owner(device, self._report)
+            self._owners[device] = Owner(device, self.overlap, self._generation.engine.wake, self._report)
+            if self._ended:
+                self._owners[device].abort()
         return self._owners[device]
 
-    def route(self, ranks: tuple[int, ...], devices: tuple[int, ...]) -> Steps[Route]:
-        """Ranks that move to other GPUs get another communicator. Groups with the same ranks share one."""
-        if (ranks, devices) not in self._routes:
+    def route(self, user: str, ranks: tuple[int, ...], devices: tuple[int, ...]) -> Steps[Route]:
+        """Two groups never share one: if their order differed by rank, NCCL would pair their kernels."""
+        key = user, ranks, devices
+        if key not in self._routes:
             index = ranks.index(self._generation.formed.rank)
-            setting_up = Task(self._set_up(self.owner(devices[index]), ranks, devices, index))
-            self._routes[ranks, devices] = setting_up
-        route = yield from success_of(self._routes[ranks, devices])
+            self._routes[key] = Task(self._set_up(self.owner(devices[index]), *key, index))
+        route = yield from success_of(self._routes[key])
         if isinstance(route, str):
             raise LinkFailure(None, route)
         return route
 
-    def abort(self) -> None:
-        for owner in list(self._owners.values()):
-            owner.abort()
-        for setting_up in list(self._routes.values()):
+    def end(self) -> None:
+        """Destroy the communicators if this rank has left in good order, and otherwise abort them."""
+        self._ended = True
+        for owner in self._owners.values():
+            if self._generation.left_in_order:
+                owner.close()
+            else:
+                owner.abort()
+        for setting_up in self._routes.values():
             setting_up.cancel()
 
     async def _set_up(
-        self, owner: Owner, ranks: Sequence[int], devices: Sequence[int], index: int
+        self, owner: Owner, user: str, ranks: Sequence[int], devices: Sequence[int], index: int
     ) -> Route | str:
         try:
-            return await routes.set_up(self._store, owner, ranks, devices, index)
+            return await routes.set_up(self._store, owner, user, ranks, devices, index)
         except (routes.Unfit, Error) as error:
             return str(error)
 
     def _report(self, launch: Launch | None, text: str) -> None:
         self.fault = self.fault or Fault(launch, text)
         self._generation.engine.wake()
-
-    def _end(self) -> None:
-        if not self._generation.left_in_order:
-            self.abort()
-            return
-        for owner in self._owners.values():
-            owner.close()
 
     async def _freed(self) -> None:
         with contextlib.suppress(TimeoutError):

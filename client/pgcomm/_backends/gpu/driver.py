@@ -9,6 +9,9 @@ from ctypes import POINTER, byref, c_char_p, c_int, c_uint, c_uint64, c_void_p
 from typing import Any
 
 _NOT_READY = 600
+# After one of these a device runs nothing more: ECC, NVLink, and the ways in which a kernel can crash.
+_FATAL = {214, 220, 700, 702, 710, 714, 715, 716, 717, 718, 719}
+_THREAD_LOCAL_CAPTURE = 1
 _DEVICE_ORDINAL = 9  # CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
 _PARAMETERS: dict[str, list[Any]] = {
     "cuInit": [c_uint],
@@ -18,6 +21,8 @@ _PARAMETERS: dict[str, list[Any]] = {
     "cuDeviceGet": [POINTER(c_int), c_int],
     "cuDeviceGetName": [c_char_p, c_int, c_int],
     "cuDeviceGetUuid_v2": [c_char_p, c_int],
+    "cuDeviceGetPCIBusId": [c_char_p, c_int, c_int],
+    "cuThreadExchangeStreamCaptureMode": [POINTER(c_int)],
     "cuDevicePrimaryCtxRetain": [POINTER(c_void_p), c_int],
     "cuCtxGetCurrent": [POINTER(c_void_p)],
     "cuCtxSetCurrent": [c_void_p],
@@ -90,6 +95,13 @@ def device_uuid(device: int) -> str:
     return str(uuid.UUID(bytes=raw.raw))
 
 
+def device_bus(device: int) -> str:
+    """Where its card sits. The MIG slices of one card have this in common, and not their UUID."""
+    bus = ctypes.create_string_buffer(32)
+    _call("cuDeviceGetPCIBusId", bus, len(bus), _device_handle(device))
+    return bus.value.decode(errors="replace")
+
+
 def device_of(pointer: int) -> int:
     device = c_int()
     _call("cuPointerGetAttribute", byref(device), _DEVICE_ORDINAL, pointer)
@@ -120,6 +132,16 @@ def on_device(device: int) -> Iterator[None]:
         yield
     finally:
         _call("cuCtxSetCurrent", previous)
+
+
+def ignore_captures() -> None:
+    """For pgcomm's threads. Otherwise an event query there breaks a graph that another is capturing."""
+    _call("cuThreadExchangeStreamCaptureMode", byref(c_int(_THREAD_LOCAL_CAPTURE)))
+
+
+def is_fatal(error: Exception) -> bool:
+    """For an error of the driver or of CuPy's runtime, which number these alike."""
+    return getattr(error, "status", None) in _FATAL
 
 
 def event_done(event: int) -> bool:

@@ -1,16 +1,19 @@
 """Loading CuPy and NCCL, with a remedy when they are missing or unfit."""
 
+import contextlib
 import ctypes
 import functools
 import os
 import warnings
+from importlib import metadata
 from typing import Any
 
+from pgcomm._backends.gpu import driver
 from pgcomm._base.errors import Error
 
 OLDEST_CUPY = 14
-OLDEST_NCCL = 22707
-INSTALL = "install pgcomm with its extra [cuda12] or [cuda13], whichever fits the driver"
+OLDEST_NCCL = 22807  # the first with ncclCommRevoke
+_OVERLAPPING_CUDA = 12030
 
 
 class Unusable(Error):
@@ -20,7 +23,19 @@ class Unusable(Error):
     remedy: str
 
 
-def _unusable(trouble: str, remedy: str = INSTALL) -> Unusable:
+def install_advice() -> str:
+    """The wheels of NCCL for CUDA 12 and 13 install the same file, so the other would replace torch's."""
+    for major in (13, 12):
+        with contextlib.suppress(metadata.PackageNotFoundError):
+            metadata.version(f"nvidia-nccl-cu{major}")
+            return f"install pgcomm with its extra [cuda{major}], which fits the NCCL that is installed"
+    return (
+        "install pgcomm with its extra [cuda12] or [cuda13], whichever fits torch's CUDA or else the driver"
+    )
+
+
+def _unusable(trouble: str, remedy: str = "") -> Unusable:
+    remedy = remedy or install_advice()
     return Unusable(f"{trouble}: {remedy}", trouble=trouble, remedy=remedy)
 
 
@@ -62,9 +77,28 @@ def nccl_version_text(code: int) -> str:
     return f"{code // 10000}.{code // 100 % 100}.{code % 100}"
 
 
+def kernels_may_overlap() -> bool:
+    """Whether NCCL orders the launches of all communicators itself, which its guide asks for before their
+    kernels run side by side. NCCL reads the variable once, so only the program's user can set it."""
+    asked = os.environ.get("NCCL_LAUNCH_ORDER_IMPLICIT") == "1"
+    return asked and driver.version() >= _OVERLAPPING_CUDA
+
+
 def last_nccl_message() -> str:
     """NCCL's latest warning in this process, which says more than its error codes do."""
+    return (_unbound().ncclGetLastError(None) or b"").decode(errors="replace").strip()
+
+
+def revoke(communicator: Any) -> None:
+    """Tell its kernels, and a call that waits inside it, to quit. Unlike an abort, this frees nothing."""
+    _unbound().ncclCommRevoke(communicator.comm, 0)
+
+
+@functools.cache
+def _unbound() -> ctypes.CDLL:
+    """The NCCL that CuPy has loaded, for the functions that it does not bind."""
     load_nccl()
-    last_error = ctypes.CDLL("libnccl.so.2", mode=os.RTLD_NOLOAD).ncclGetLastError
-    last_error.argtypes, last_error.restype = [ctypes.c_void_p], ctypes.c_char_p
-    return (last_error(None) or b"").decode(errors="replace").strip()
+    nccl = ctypes.CDLL("libnccl.so.2", mode=os.RTLD_NOLOAD)
+    nccl.ncclGetLastError.argtypes, nccl.ncclGetLastError.restype = [ctypes.c_void_p], ctypes.c_char_p
+    nccl.ncclCommRevoke.argtypes = [ctypes.c_void_p, ctypes.c_int]
+    return nccl

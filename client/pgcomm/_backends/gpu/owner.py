@@ -1,70 +1,67 @@
-"""The thread that launches one generation's work on one device and sees it finish, and its watchdog."""
+"""One generation's work on one device: the thread that launches what may block and sees it all finish."""
 
+import bisect
 import collections
+import contextlib
 import functools
 import threading
 import time
 from collections.abc import Callable
-from queue import Empty, Queue
 from typing import Any, NamedTuple, TypeVar
 
 import cupy
+from cupy.cuda import runtime
 
 from pgcomm._backends.gpu import driver
 from pgcomm._backends.gpu.communicators import Aborted, Communicators, Route
+from pgcomm._backends.gpu.launch import Launch
 from pgcomm._backends.gpu.library import last_nccl_message, load_nccl
-from pgcomm._backends.gpu.plans import Plan
+from pgcomm._backends.gpu.plans import NcclCall
 from pgcomm._backends.gpu.staging import Staging
-from pgcomm._backends.gpu.streams import Event
+from pgcomm._backends.gpu.streams import Event, borrowed_stream
 from pgcomm._runtime.work import Promise, until_done
 
 T = TypeVar("T")
 
 SHORTEST_PAUSE, LONGEST_PAUSE = 20e-6, 0.02  # between two looks at a running kernel
-
-# CuPy's memory pool keeps freed blocks by stream, for ever. So a later generation takes an earlier one's
-# stream.
-_spare_streams: dict[int, list[Any]] = collections.defaultdict(list)
-
-
-class Launch:
-    """What one operation, or one message of an exchange, does on one device."""
-
-    def __init__(self, device: int, after: list[Event]) -> None:
-        self.device = device
-        self.after = after
-        self.submitted = False
-        self.queued: Promise[Event] = Promise()
-        """Gives an event that follows its last kernel. It never ends if the launch fails or does not
-        happen."""
-        self.released: Promise[bool] = Promise()
-        """Ends when the GPU is done with its buffers. True if it ran to its end, with no fault and no
-        abort."""
+UNHURRIED_PAUSE = 0.005  # while nobody waits for one, since each look takes the GIL from the caller
+LINGER = 0.1  # how long it keeps looking when there is nothing, which saves the next call a wake-up
+# On one stream. At about a thousand, CUDA makes a launch wait, and the thread would be stuck inside NCCL.
+MOST_RUNNING = 256
 
 
-class _Running(NamedTuple):
-    launch: Launch
-    route: Route | None
-    end: Event
-    buffers: object
+_Running = collections.deque[tuple[Launch, Route | None]]
+
+
+class _Queue(NamedTuple):
+    stream: Any
+    running: _Running
 
 
 class Owner:
-    """Once a peer is dead, any call into CUDA or NCCL may block for ever, so callers and the engine leave
-    them to this thread. If one does stay stuck, the thread is left behind, and the watchdog cleans up around
-    it."""
+    """Once a peer is dead, a call into CUDA or NCCL that sets something up may block for ever, so callers and
+    the engine leave those to this thread. If it stays stuck, its watchdog cleans up around it."""
 
-    def __init__(self, device: int, on_error: Callable[[Launch | None, str], None]) -> None:
-        self._device, self._on_error = device, on_error
+    def __init__(
+        self,
+        device: int,
+        overlap: bool,
+        on_news: Callable[[], None],
+        on_error: Callable[[Launch | None, str], None],
+    ) -> None:
+        """With `overlap` each communicator has a stream of its own. Otherwise they share one."""
+        self._device, self._overlap, self._on_news, self._on_error = device, overlap, on_news, on_error
         self._communicators = Communicators()
-        # Not a SimpleQueue: in Python 3.11 its `get` can miss a very short timeout, and then waits for ever.
-        self._tasks: Queue[Callable[[], None] | None] = Queue()
-        self._lock = threading.Lock()
-        self._waiting: set[Launch] = set()  # their buffers are untouched so far
-        self._running: collections.deque[_Running] = collections.deque()
+        self._tasks: collections.deque[Callable[[], bool]] = collections.deque()  # False: not yet
+        self._streams = contextlib.ExitStack()
+        self._queues: list[_Queue] = []
+        self._queue_of: dict[Route | None, _Queue] = {}
+        self._awaited: dict[Launch, None] = {}
+        self._releasing = threading.Lock()
         self._culprit: Launch | None = None  # if the present call fails
         self._moved_at = 0.0
-        self._aborted = self._closed = False
+        self._bell = threading.Lock()  # rung by releasing it
+        self._asleep = self._stopped = self._closed = False
         self._ending = threading.Event()
         self.freed: Promise[None] = Promise()
         """Ends when the communicators are freed, but for one that a stuck call is inside."""
@@ -73,169 +70,270 @@ class Owner:
 
     # For other threads. None of these blocks.
 
+    def launch(self, launch: Launch, route: Route) -> None:
+        """Calls that were made on `route` before. They go out on this thread, unless that could block it."""
+        queue = None if self._tasks else self._queue_of.get(route)
+        if queue is None or type(launch.plan) is not list or len(queue.running) >= MOST_RUNNING:
+            launch.queued = Promise()
+            self.submit(launch, route)
+            return
+        try:
+            if runtime.getDevice() == self._device:
+                self._launch(launch, route, queue)
+            else:
+                with driver.on_device(self._device):
+                    self._launch(launch, route, queue)
+        except Exception as error:
+            launch.queued = Promise()
+            self._fail(launch, error)
+        if self._asleep or len(queue.running) == MOST_RUNNING // 2:
+            self._ring()
+
+    def submit(self, launch: Launch, route: Route | None) -> None:
+        """To be launched by the owner's thread, after those before it."""
+        self._tasks.append(functools.partial(self._launch_if_room, launch, route))
+        if len(self._tasks) == 1 or self._asleep:
+            self._ring()
+
+    def capture(self, route: Route, calls: list[NcclCall], stream: int) -> None:
+        """Add calls that were made on `route` before to the graph that `stream` is capturing."""
+        with driver.on_device(self._device):
+            self._communicators.launch(route, calls, stream)
+
+    def copy_apart(self, launch: Launch) -> None:
+        """For a copy to or from pageable memory, which blocks its thread, and must pass all other work."""
+        name = f"pgcomm-gpu{self._device}-copy"
+        threading.Thread(target=self._copy, args=(launch,), name=name, daemon=True).start()
+
+    def hurry(self, launch: Launch) -> None:
+        """Somebody waits for it."""
+        if not launch.sound and launch not in self._awaited:
+            self._awaited[launch] = None
+            self._moved_at = time.monotonic()
+            self._ring()
+
     async def call(self, function: Callable[[], T]) -> T:
         """If it raises, that is reported like any other error, and this waits until it is cancelled."""
         work: Promise[T] = Promise()
-        self._tasks.put(lambda: work.succeed(function()))
+
+        def task() -> bool:
+            work.succeed(function())
+            return True
+
+        self._tasks.append(task)
+        self._ring()
         await until_done(work)
         return work.wait()
 
-    def submit(self, launch: Launch, route: Route | None, plan: Plan) -> None:
-        launch.submitted = True
-        with self._lock:
-            if not self._aborted:
-                self._waiting.add(launch)
-                self._tasks.put(functools.partial(self._launch, launch, route, plan))
-                return
-        launch.released.succeed(False)
-
     def close(self) -> None:
-        """Destroy the communicators. Nothing may be pending. It is too late for an abort after this."""
-        with self._lock:
-            self._closed = not self._aborted
-        self._tasks.put(None)
+        """Destroy the communicators. Nothing may be pending."""
+        self._closed = not self._stopped
+        self._stop()
+        if not self._closed:  # a call has failed
+            self._ending.set()
 
     def abort(self) -> None:
-        with self._lock:
-            if self._closed:
-                return
-            self._aborted = True
-            untouched, self._waiting = self._waiting, set()
+        """From now on a launch that is not `busy` stays so."""
+        self._stop()
         self._ending.set()
-        self._tasks.put(None)
-        for launch in untouched:
-            launch.released.succeed(False)
+
+    def _stop(self) -> None:
+        self._stopped = True
+        self._ring()
+
+    def _ring(self) -> None:
+        with contextlib.suppress(RuntimeError):  # it is ringing
+            self._bell.release()
+
+    def _fail(self, launch: Launch | None, error: BaseException) -> None:
+        if not self._stopped:
+            text = f"{type(error).__name__} on GPU {self._device}: {error}"
+            # CuPy's binding raises KeyError for the status codes that are newer than it is.
+            if isinstance(error, load_nccl().NcclError | KeyError) and (message := last_nccl_message()):
+                text += f". NCCL's last message: {message}"
+            self._stop()
+            self._on_error(launch, text)
+
+    def _launch(self, launch: Launch, route: Route | None, queue: _Queue) -> None:
+        launch.busy = True  # before the look at `_stopped`, since `abort` goes the other way round
+        queue.running.append((launch, route))
+        if self._stopped:
+            launch.busy = False
+            raise Aborted
+        stream, plan = queue.stream.ptr, launch.plan
+        try:
+            for event in launch.after:
+                event.precede(stream)
+            launch.after = []
+            if isinstance(plan, list):
+                if plan and route is not None:
+                    self._communicators.launch(route, plan, stream)
+            else:
+                staging = Staging(self._device, queue.stream.use())
+                launch.buffers = launch.buffers, staging
+                if (calls := plan(staging)) and route is not None:
+                    self._communicators.launch(route, calls, stream)
+                staging.unpack()
+            launch.announce(Event(self._device, stream))
+        except BaseException as error:  # some of its kernels may be queued
+            self._fail(launch, error)
+            try:
+                launch.end = Event(self._device, stream)
+            except runtime.CUDARuntimeError as lasting:
+                launch.busy = not driver.is_fatal(lasting)
+            raise
 
     # The owner's thread
 
     def _own(self) -> None:
-        stream = None
-        try:
-            cupy.cuda.Device(self._device).use()
-            stream = _take_stream(self._device).use()
-            self._stream: int = stream.ptr
-            while self._do_next_task():
-                self._release_finished()
-            if self._closed:
-                self._communicators.destroy()
-        except Aborted:
-            pass
-        except Exception as error:
-            # A failed call may leave this thread inside an NCCL group, so it makes no more.
-            if not self._aborted:
-                self._on_error(self._culprit, self._describe(error))
-            self.abort()
-        self._release_aborted()
-        if stream is not None:
-            _spare_streams[self._device].append(stream)
-        self._ending.set()
+        with self._streams:
+            try:
+                self._adopt_thread()
+                while not self._stopped:
+                    self._sleep()
+                    self._release_finished()
+                    self._do_tasks()
+                if self._closed:
+                    self._communicators.destroy()
+            except Exception as error:
+                # A failed call may leave this thread inside an NCCL group, so it makes no more.
+                self._fail(self._culprit, error)
+            self._tasks.clear()
+            self._awaited.clear()
+            while not self._release_stopped():
+                time.sleep(self._pause())
+        if self._closed:
+            self._ending.set()
 
-    def _do_next_task(self) -> bool:
-        self._culprit = None
-        try:
-            task = self._tasks.get(timeout=self._pause() if self._running else None)
-        except Empty:
-            return True
-        if task is None or self._aborted:
-            return False
-        task()
-        return True
+    def _adopt_thread(self) -> None:
+        cupy.cuda.Device(self._device).use()
+        driver.ignore_captures()
+
+    def _sleep(self) -> None:
+        if self._awaited:
+            pause = self._pause()
+        elif self._tasks:
+            pause = max(self._pause(), UNHURRIED_PAUSE / 10)
+        else:
+            self._asleep = time.monotonic() - self._moved_at > LINGER  # first, or a launch could go unseen
+            self._asleep &= not (self._tasks or any(queue.running for queue in self._queues))
+            pause = -1 if self._asleep else max(self._pause(), UNHURRIED_PAUSE)
+        self._bell.acquire(timeout=pause)
+        if self._asleep:
+            self._asleep, self._moved_at = False, time.monotonic()
 
     def _pause(self) -> float:
-        """In proportion to the wait so far: that adds little to a short wait, and costs little in a long
-        one."""
+        """A share of the wait so far: it adds little to a short wait, and costs little in a long one."""
         return min(max((time.monotonic() - self._moved_at) / 16, SHORTEST_PAUSE), LONGEST_PAUSE)
 
-    def _launch(self, launch: Launch, route: Route | None, plan: Plan) -> None:
-        self._culprit = launch
-        if route is not None:
-            self._communicators.connect(route)
-        with self._lock:
-            if self._aborted:
-                raise Aborted
-            self._waiting.remove(launch)
-        staging = Staging(self._stream)
-        try:
-            for event in launch.after:
-                event.precede(self._stream)
-            calls = plan(staging)
-            if route is not None and calls:
-                self._communicators.launch(route, calls, self._stream)
-            staging.unpack()
-        finally:  # after a failure half way, some of its kernels may be queued
-            end = self._track(launch, route, (plan, staging))
-        launch.queued.succeed(end)
+    def _do_tasks(self) -> None:
+        self._culprit = None
+        while self._tasks and not self._stopped and self._tasks[0]():
+            self._tasks.popleft()  # only now, so that no caller's launch passes it
 
-    def _track(self, launch: Launch, route: Route | None, buffers: object) -> Event:
-        try:
-            end = Event(self._device, self._stream)
-        except cupy.cuda.runtime.CUDARuntimeError:  # the device has faulted, and runs nothing more
-            launch.released.succeed(False)
-            raise
-        if not self._running:
-            self._moved_at = time.monotonic()
-        self._running.append(_Running(launch, route, end, buffers))
-        return end
+    def _launch_if_room(self, launch: Launch, route: Route | None) -> bool:
+        self._culprit = launch
+        if route not in self._queue_of:
+            if route is not None:
+                self._communicators.connect(route)
+            self._queue_of[route] = self._queue_for(route)
+        if len(self._queue_of[route].running) >= MOST_RUNNING:
+            return False
+        self._launch(launch, route, self._queue_of[route])
+        return True
+
+    def _queue_for(self, route: Route | None) -> _Queue:
+        """Launches without a route only copy. They have their own, because they wait for no peer."""
+        shared = [queue for other, queue in self._queue_of.items() if other is not None]
+        if shared and route is not None and not self._overlap:
+            return shared[0]
+        stream = self._streams.enter_context(borrowed_stream(self._device))
+        self._queues.append(_Queue(stream, collections.deque()))
+        return self._queues[-1]
 
     def _release_finished(self) -> None:
-        while oldest := self._oldest():
-            self._culprit = oldest.launch
-            # An event also completes after a network error or an abort, so those are looked at after it.
-            done = oldest.end.done()
-            if oldest.route is not None:
-                self._communicators.check(oldest.route)
-            if not done:
-                return
-            self._release(oldest)
+        for _, running in self._queues:
+            if count := self._count_finished(running):
+                self._release(running, count)
+        for launch in list(self._awaited):
+            if launch.sound:
+                del self._awaited[launch]
 
-    def _describe(self, error: Exception) -> str:
-        text = f"{type(error).__name__} on GPU {self._device}: {error}"
-        # CuPy's binding raises KeyError for the status codes that are newer than it is.
-        if isinstance(error, load_nccl().NcclError | KeyError) and (message := last_nccl_message()):
-            text += f". NCCL's last message: {message}"
-        return text
+    def _count_finished(self, running: _Running) -> int:
+        def unfinished(index: int) -> bool:
+            end = launches[index][0].end
+            return end is None or not end.done()
+
+        launches = list(running)
+        if not (count := len(launches)):
+            return 0
+        self._culprit = launches[0][0]
+        if unfinished(count - 1):
+            count = (
+                0 if count == 1 or unfinished(0) else bisect.bisect(range(count - 1), False, key=unfinished)
+            )
+        # An event also completes after a network error or an abort, so those are looked at after it.
+        for route in {route for _, route in launches[: count or 1]}:
+            if route is not None:
+                self._communicators.check(route)
+        return count
+
+    def _release(self, running: _Running, count: int) -> None:
+        with self._releasing:
+            if self._stopped:
+                return
+            for _ in range(count):
+                launch = running.popleft()[0]
+                launch.sound, launch.busy = True, False
+        self._moved_at = time.monotonic()
+        self._on_news()
+
+    # A thread of its own
+
+    def _copy(self, launch: Launch) -> None:
+        try:
+            self._adopt_thread()
+            with borrowed_stream(self._device) as stream:
+                try:
+                    self._launch(launch, None, _Queue(stream, collections.deque()))
+                finally:
+                    stream.synchronize()
+                    launch.sound, launch.busy = not self._stopped, False
+        except Exception as error:
+            self._fail(launch, error)
+            launch.busy &= not driver.is_fatal(error)
+        self._on_news()
 
     # The watchdog's thread
 
     def _watch(self) -> None:
         self._ending.wait()
-        try:
-            if self._aborted:
-                with driver.on_device(self._device):
-                    self._communicators.abort()
-        finally:
+        if self._closed:
             self.freed.succeed(None)
-            self._release_aborted()
-
-    # On either, since either may be stuck
-
-    def _oldest(self) -> _Running | None:
-        with self._lock:
-            return self._running[0] if self._running else None
-
-    def _release(self, running: _Running) -> None:
-        with self._lock:
-            if not self._running or self._running[0] is not running:
-                return
-            self._running.popleft()
-            sound = not self._aborted
-        self._moved_at = time.monotonic()
-        running.launch.released.succeed(sound)
-
-    def _release_aborted(self) -> None:
-        while oldest := self._oldest():
+            return
+        with driver.on_device(self._device):
+            driver.ignore_captures()
             try:
-                done = oldest.end.done()
-            except driver.DriverError:  # the device has faulted, and runs nothing more
-                done = True
-            if done:
-                self._release(oldest)
-            else:
+                gone = self._communicators.abort()
+            finally:
+                self.freed.succeed(None)
+            while not (self._release_stopped() and gone):
                 time.sleep(self._pause())
+                gone = gone or self._communicators.abort_rest(0)
+
+    def _release_stopped(self) -> bool:
+        """On either thread, since either may be stuck. True when nothing is left."""
+        with self._releasing:
+            for _, running in self._queues:
+                while running and _has_let_go(running[0][0]):
+                    running.popleft()[0].busy = False
+                    self._moved_at = time.monotonic()
+                    self._on_news()
+            return not any(running for _, running in self._queues)
 
 
-def _take_stream(device: int) -> Any:
+def _has_let_go(launch: Launch) -> bool:
     try:
-        return _spare_streams[device].pop()
-    except IndexError:
-        return cupy.cuda.Stream(non_blocking=True)
+        return not launch.busy or (launch.end is not None and launch.end.done())
+    except driver.DriverError as error:
+        return driver.is_fatal(error)

@@ -30,6 +30,7 @@ class Seat(NamedTuple):
     nccl_host: str  # NCCL lets two ranks use one GPU if it takes them to be on different hosts
     may_share: bool
     device: int
+    bus: str
     uuid: str
     name: str
     nccl: int
@@ -46,6 +47,7 @@ def _seat(rank: int, device: int) -> Seat:
         os.environ.get("NCCL_HOSTID", host),
         os.environ.get("NCCL_MULTI_RANK_GPU_ENABLE", "0") != "0",
         device,
+        driver.device_bus(device),
         driver.device_uuid(device),
         driver.device_name(device),
         load_nccl().get_version(),
@@ -60,24 +62,25 @@ def objection(seats: Sequence[Seat]) -> str | None:
         if seat.nccl != first.nccl:
             one, another = nccl_version_text(first.nccl), nccl_version_text(seat.nccl)
             return f"{first} has NCCL {one} and {seat} has {another}: install the same version everywhere"
-        other = taken.setdefault((seat.nccl_host, seat.uuid), seat)
+        other = taken.setdefault((seat.nccl_host, seat.bus), seat)
         if other is not seat and not (seat.may_share and other.may_share):
+            what = "the same GPU" if seat.uuid == other.uuid else "MIG slices of the same GPU"
             return (
-                f"{other} and {seat} use the same GPU, which NCCL refuses: give each rank its own, "
+                f"{other} and {seat} use {what}, which NCCL refuses: give each rank its own, "
                 "such as GPU number LOCAL_RANK"
             )
     return None
 
 
 async def set_up(
-    store: Store, owner: Owner, ranks: Sequence[int], devices: Sequence[int], index: int
+    store: Store, owner: Owner, user: str, ranks: Sequence[int], devices: Sequence[int], index: int
 ) -> Route:
-    """All of `ranks` call this once for these devices. The first reads every seat, and the others only its
-    answer.
+    """All of `ranks` call this once for each user and these devices.
 
-    The id comes last, when everybody is there and fit: one that is never used leaks a thread and a socket.
+    The first reads every seat, and the others only its answer. The id comes last, when everybody is there
+    and fit: one that is never used leaks a thread and a socket.
     """
-    key = hashlib.blake2b(repr((list(ranks), list(devices))).encode(), digest_size=16).hexdigest()
+    key = hashlib.blake2b(repr((user, list(ranks), list(devices))).encode(), digest_size=16).hexdigest()
     seat = await owner.call(lambda: _seat(ranks[index], devices[index]))
     await store.set(f"{key}/{index}", msgpack.packb(seat), timeout=math.inf)
     if index == 0:

@@ -1,8 +1,11 @@
 """Events, and callers' streams. A stream is a plain handle here, whichever library made it."""
 
 import collections
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
+import cupy
 from cupy.cuda import runtime
 
 from pgcomm._backends.gpu import driver
@@ -13,12 +16,18 @@ _INVALID_HANDLE = 400
 # Events are recycled, never destroyed: the last reference may go on any thread, and a CUDA call there could
 # stall it or create a context.
 _spare_events: dict[int, list[int]] = collections.defaultdict(list)
+# So are streams, because memory pools keep freed blocks by stream, for ever.
+_spare_streams: dict[int, list[Any]] = collections.defaultdict(list)
+
+
+class Capturing(ValueError):
+    """The caller's stream is capturing a graph."""
 
 
 class Event:
     """The end of what is queued on `stream` now. Make it while `device` is current."""
 
-    _handle = 0
+    __slots__ = ("_handle", "_spares")
 
     def __init__(self, device: int, stream: int) -> None:
         self._spares = _spare_events[device]
@@ -29,11 +38,11 @@ class Event:
         runtime.eventRecord(self._handle, stream)
 
     def __del__(self) -> None:
-        if self._handle:
-            self._spares.append(self._handle)
+        if handle := getattr(self, "_handle", 0):  # making it may have failed
+            self._spares.append(handle)
 
     def done(self) -> bool:
-        """Raises DriverError after a fault on the device."""
+        """Raises DriverError, for example after a fault on the device."""
         return driver.event_done(self._handle)
 
     def precede(self, stream: int) -> None:
@@ -42,29 +51,43 @@ class Event:
 
 
 def stream_handle(stream: Any) -> int:
-    """A handle that means the same on every thread."""
     if hasattr(stream, "__cuda_stream__"):
-        handle = int(stream.__cuda_stream__()[1])
-    elif hasattr(stream, "cuda_stream"):  # torch, before it had the protocol above
-        handle = int(stream.cuda_stream)
-    elif type(stream) is int and stream >= 0:
-        handle = stream
-    else:
-        raise TypeError(f"stream must be a CuPy or torch stream, or a stream's handle, not {stream!r}")
-    # The legacy default stream and each thread's default stream wait for one another.
-    return LEGACY_STREAM if handle == _PER_THREAD_STREAM else handle
+        return int(stream.__cuda_stream__()[1])
+    if hasattr(stream, "cuda_stream"):  # torch, before it had the protocol above
+        return int(stream.cuda_stream)
+    if type(stream) is int and stream >= 0:
+        return stream
+    raise TypeError(f"stream must be a CuPy or torch stream, or a stream's handle, not {stream!r}")
+
+
+def for_any_thread(stream: int) -> int:
+    """The legacy default stream and each thread's default stream wait for one another."""
+    return LEGACY_STREAM if stream == _PER_THREAD_STREAM else stream
 
 
 def mark_caller_stream(device: int, stream: int) -> Event:
     """An event after all that the caller has queued on `stream` so far."""
-    with driver.on_device(device):
-        try:
-            if runtime.streamIsCapturing(stream):
-                raise ValueError(
-                    "pgcomm's operations cannot be captured in a CUDA graph: call them outside it"
-                )
-            return Event(device, stream)
-        except runtime.CUDARuntimeError as error:
-            if error.status != _INVALID_HANDLE:
-                raise
-            raise ValueError(f"the stream is not a stream of GPU {device}, where the array is") from error
+    if runtime.getDevice() != device:
+        with driver.on_device(device):
+            return mark_caller_stream(device, stream)
+    if runtime.streamIsCapturing(stream):
+        raise Capturing("this operation cannot be captured in a CUDA graph: call it outside")
+    try:
+        return Event(device, stream)
+    except runtime.CUDARuntimeError as error:
+        if error.status != _INVALID_HANDLE:
+            raise
+        raise ValueError(f"the stream is not a stream of GPU {device}, where the array is") from error
+
+
+@contextlib.contextmanager
+def borrowed_stream(device: int) -> Iterator[Any]:
+    """One of pgcomm's own, which waits for no other. `device` is current."""
+    try:
+        stream = _spare_streams[device].pop()
+    except IndexError:
+        stream = cupy.cuda.Stream(non_blocking=True)
+    try:
+        yield stream
+    finally:
+        _spare_streams[device].append(stream)

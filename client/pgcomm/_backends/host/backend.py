@@ -1,7 +1,7 @@
 """The host back end: from the caller's arrays to a schedule for the core."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,13 +14,13 @@ from pgcomm._backends.host.reductions import Reduction, reduction_of
 from pgcomm._backends.host.schedule import BYTE, Schedule, Span
 from pgcomm._backends.host.staging import BULKY, stage, stage_all
 from pgcomm._backends.host.topology import Topology
-from pgcomm._backends.interface import Call, Options, Transfer
+from pgcomm._backends.interface import Call, Options, Transfer, roles_in
 from pgcomm._base.arrays import Array
-from pgcomm._base.signature import signature_of, signature_of_many
+from pgcomm._base.signature import describe_site, signature_of, signature_of_many
 from pgcomm._native import core
 from pgcomm._runtime.engine import AnyOperation
 from pgcomm._runtime.operation import Lane, Operation
-from pgcomm._runtime.steps import Steps
+from pgcomm._runtime.steps import Disagreement, Steps
 
 MOST_PLANS = 1024
 
@@ -44,7 +44,7 @@ class HostBackend:
             body = (
                 self._all_gather_v(operation, call.lead)
                 if kind == "all_gather_v"
-                else self._all_to_all_v(operation, call.sources)
+                else self._all_to_all_v(operation, call)
             )
             return operation.start_body(body, options.timeout, by_task=by_task)
         how = (
@@ -61,7 +61,10 @@ class HostBackend:
                 _converting(operation.run(*run), call.target), options.timeout, by_task=by_task
             )
         if key is not None and not source.packing and not target.packing:
-            self._keep_plan(key, (signature, signature.digest, schedule, *_roles(call, *call.given)))
+            x, out, op = call.given
+            # The key has the addresses of these, which no other object may then take.
+            kept = op, getattr(x, "dtype", None), getattr(out, "dtype", None)
+            self.keep_plan(key, (signature, signature.digest, schedule, *roles_in(call), *kept))
         operation.load(*run)
         return operation.start(options.timeout, call.result, ordered=True, by_task=by_task)
 
@@ -73,13 +76,13 @@ class HostBackend:
         site, operation.tag = operation.site, tag
         parts = tuple([part_for(each, tag, options.label, site) for each in transfers])
         if key is not None and not parts[0][-1]:
-            self._keep_plan(key, (signature, *parts[0][3:5], transfers[0].array.data.dtype, site))
+            self.keep_plan(key, (signature, *parts[0][3:5], transfers[0].array.data.dtype, site))
         operation.load_messages(parts)
         return operation.start(options.timeout, result, ordered=False)
 
     def broadcast_many(self, arrays: list[Array], root: int, options: Options) -> AnyOperation:
         kinds = tuple([(array.element, array.data.shape) for array in arrays])
-        signature = signature_of_many("broadcast_many", options.label, kinds, root)
+        signature = signature_of_many("broadcast_many", options.label, "cpu", kinds, root)
         operation: AnyOperation = Operation(self.lane, signature, signature.digest)
         sizes = tuple([array.data.nbytes for array in arrays])
         schedule = self._schedule("broadcast_many", sizes, root)
@@ -89,7 +92,7 @@ class HostBackend:
         result = [array.original for array in arrays]
         return operation.start(options.timeout, result, ordered=True, by_task=options.label is None)
 
-    def _keep_plan(self, key: object, plan: tuple[Any, ...]) -> None:
+    def keep_plan(self, key: object, plan: tuple[Any, ...] | Callable[..., AnyOperation]) -> None:
         if len(self.lane.plans) >= MOST_PLANS:
             self.lane.plans.clear()
         self.lane.plans[key] = plan
@@ -103,30 +106,36 @@ class HostBackend:
         )
         return counts.tolist()
 
-    def all_to_all_counts(self, operation: AnyOperation, counts: Sequence[int]) -> Steps[list[int]]:
-        theirs = np.empty(self.lane.size, np.int64)
-        yield from operation.run(
-            self._schedule("all_to_all", theirs.nbytes), (np.array(counts, np.int64), theirs)
-        )
-        return theirs.tolist()
+    def agree_on_rows(self, operation: AnyOperation, call: Call) -> Steps[list[int]]:
+        """How many each rank sends to this one in an `all_to_all_v`. They must fit any `out`."""
+        ours = np.array([len(source.data) for source in call.sources], np.int64)
+        theirs = np.empty_like(ours)
+        yield from operation.run(self._schedule("all_to_all", theirs.nbytes), (ours, theirs))
+        rows: list[int] = theirs.tolist()
+        for peer, (count, target) in enumerate(zip(rows, call.targets, strict=False)):
+            if count != len(target.data):
+                field, site = f"rows from rank {self.lane.ranks[peer]}", describe_site(*operation.site)
+                sides = (operation.signature.fields | {field: str(n)} for n in (len(target.data), count))
+                raise Disagreement(self.lane.ranks[peer], (next(sides), site), (next(sides), "its call"))
+        return rows
 
     def _all_gather_v(self, operation: AnyOperation, source: Array) -> Steps[list[Any]]:
         counts = yield from self.all_gather_counts(operation, len(source.data))
-        return (yield from self._fill(operation, "all_gather_v", [source], counts))
+        return (yield from self._fill(operation, "all_gather_v", [source], counts, []))
 
-    def _all_to_all_v(self, operation: AnyOperation, sources: list[Array]) -> Steps[list[Any]]:
-        counts = yield from self.all_to_all_counts(operation, [len(source.data) for source in sources])
-        return (yield from self._fill(operation, "all_to_all_v", sources, counts))
+    def _all_to_all_v(self, operation: AnyOperation, call: Call) -> Steps[list[Any]]:
+        counts = yield from self.agree_on_rows(operation, call)
+        return (yield from self._fill(operation, "all_to_all_v", call.sources, counts, call.targets))
 
     def _fill(
-        self, operation: AnyOperation, kind: str, sources: list[Array], counts: list[int]
+        self, operation: AnyOperation, kind: str, sources: list[Array], counts: list[int], outs: list[Array]
     ) -> Steps[list[Any]]:
-        results = [sources[0].new((count, *sources[0].data.shape[1:])) for count in counts]
+        results = outs or [sources[0].new((count, *sources[0].data.shape[1:])) for count in counts]
         sized = results if kind == "all_gather_v" else sources + results
         schedule = self._schedule(kind, tuple([array.data.nbytes for array in sized]))
-        memories, packing, _ = stage_all(sources)
-        yield from operation.run(schedule, (*memories, *(result.data for result in results)), packing)
-        return [result.convert(result.original) for result in results]
+        (memories, packing, _), (rooms, _, unpacking) = stage_all(sources), stage_all(results)
+        yield from operation.run(schedule, (*memories, *rooms), packing, unpacking)
+        return [result.convert(result.original) if result.converts else result.original for result in results]
 
 
 def write(
@@ -180,14 +189,3 @@ def _schedule(
 def _converting(run: Steps[None], target: Array) -> Steps[Any]:
     yield from run
     return target.convert(target.original)
-
-
-def _roles(call: Call, x: Any, out: Any, op: Any) -> tuple[Any, ...]:
-    """The rest of a plan. The source, the target and the result are each x (0), out (1) or nothing (2)."""
-    source, target = (array and array.original for array in (call.source, call.target))
-    roles = [2 if each is None else int(each is not x) for each in (source, target, call.result)]
-    allocate = (
-        call.lead.allocator(call.target.data.shape) if roles[1] == 1 and out is None and call.target else None
-    )
-    # The key has their addresses, which no other object may then take.
-    return (*roles, allocate, op, getattr(x, "dtype", None), getattr(out, "dtype", None))

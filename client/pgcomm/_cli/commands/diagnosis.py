@@ -83,7 +83,7 @@ def _wheel_problems(subject: str, wheels: dict[str, int], cuda: int | None) -> I
     names = " ".join(sorted(wheels))
     if len(wheels) > 1:
         text = f"two copies overwrite each other's files: {names}"
-        yield _problem(subject, text, f"pip uninstall {names}, and then {library.INSTALL}")
+        yield _problem(subject, text, f"pip uninstall {names}, and then {library.install_advice()}")
     elif cuda is not None and (needed := max(wheels.values(), default=0)) > cuda:
         text = f"{names} is for CUDA {needed}, but the driver supports only CUDA {cuda}"
         other = f"pip uninstall {names} and install pgcomm[cuda12], or " if cuda >= 12 else ""
@@ -110,7 +110,7 @@ def _gpu_software(cuda: int | None) -> Iterator[Finding]:
         major, minor = cupy.cuda.nvrtc.getVersion()
     except Exception:  # each CuPy has another exception for a library that it cannot load
         yield _problem(
-            "NVRTC", "not found: CuPy cannot run kernels, nor pack strided arrays", library.INSTALL
+            "NVRTC", "not found: CuPy cannot run kernels, nor pack strided arrays", library.install_advice()
         )
     else:
         yield Finding("NVRTC", f"{major}.{minor}")

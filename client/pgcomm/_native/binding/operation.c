@@ -330,6 +330,7 @@ static PyObject *get_trouble(Operation *self, void *Py_UNUSED(closure)) {
 GETTER(done, PyBool_FromLong(op_ended(&self->op)))
 GETTER(paused, PyBool_FromLong(self->op.state == OP_PAUSED))
 GETTER(begun, PyBool_FromLong(self->op.state > OP_QUEUED))
+GETTER(left_lane, PyBool_FromLong(self->op.left_lane))
 GETTER(receives, PyBool_FromLong(receives(&self->op)))
 GETTER(site, Py_BuildValue("Ol", self->record.code, self->record.offset))
 GETTER(sender, PyLong_FromLong(self->op.part_count ? self->op.parts[0].peer : ANY_PEER))
@@ -340,6 +341,7 @@ static PyGetSetDef getters[] = {
     {"_done", (getter)get_done, NULL, NULL, NULL},
     {"paused", (getter)get_paused, NULL, NULL, NULL},
     {"begun", (getter)get_begun, NULL, NULL, NULL},
+    {"left_lane", (getter)get_left_lane, NULL, NULL, NULL},
     {"receives", (getter)get_receives, NULL, NULL, NULL},
     {"site", (getter)get_site, NULL, NULL, NULL},
     {"sender", (getter)get_sender, NULL, NULL, NULL},
@@ -353,6 +355,8 @@ static PyMemberDef members[] = {
     {"_error", T_OBJECT, offsetof(Operation, error), 0, NULL},
     {"_delivered", T_BOOL, offsetof(Operation, delivered), 0, NULL},
     {"bulky", T_BOOL, offsetof(Operation, bulky), 0, NULL},
+    {"parks", T_BOOL, offsetof(Operation, op.parks), 0, NULL},
+    {"halfway", T_BOOL, offsetof(Operation, op.halfway), 0, NULL},
     {"lane", T_OBJECT, offsetof(Operation, lane), READONLY, NULL},
     {"signature", T_OBJECT, offsetof(Operation, record.signature), READONLY, NULL},
     {"task", T_OBJECT, offsetof(Operation, task), READONLY, NULL},

@@ -65,6 +65,9 @@ struct op {
     _Atomic bool watched; /* its events are announced at once */
     bool scripted;        /* it pauses when its turn comes and after each schedule, and its owner ends it */
     bool quiet;           /* a piece of another operation, without a deadline of its own */
+    bool parks;           /* after its schedule it leaves its lane, and pauses until its owner ends it */
+    bool halfway;         /* the origins are compared after a later schedule */
+    _Atomic bool left_lane;
     bool slow;
     bool doubtful; /* it has paused because the ranks' origins differ */
     int64_t seq;   /* -1 for messages */

@@ -153,8 +153,12 @@ void executor_reset(struct lane *lane) {
 static void end_run(struct lane *lane, struct op *op) {
     executor_reset(lane);
     op->schedule = NULL;
-    op->doubtful = !lane_trusts(lane, op->origins);
-    if (op->scripted || op->doubtful) {
+    op->doubtful = !op->halfway && !lane_trusts(lane, op->origins);
+    if (op->parks && !op->doubtful) {
+        op->state = OP_PAUSED;
+        op_leave_lane(op);
+        if (op->watched) op_event(op);
+    } else if (op->scripted || op->doubtful) {
         op->state = OP_PAUSED;
         op_event(op);
     } else {

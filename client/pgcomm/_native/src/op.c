@@ -99,6 +99,7 @@ void op_leave_lane(struct op *op) {
     struct lane *lane = op->lane;
     bool was_first = lane->queue.next == &op->queue;
     list_remove(&op->queue);
+    op->left_lane = true;
     struct op *next = FIRST(struct op, &lane->queue, queue);
     if (was_first && next && !lane->freed) begin(next);
 }

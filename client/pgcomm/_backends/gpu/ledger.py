@@ -1,0 +1,70 @@
+"""One group's GPU collectives, from their call until they are known to have finished on every rank."""
+
+import collections
+from collections.abc import Callable
+from typing import Any
+
+from pgcomm._backends.gpu.control import Control
+from pgcomm._backends.gpu.operation import GpuOperation
+from pgcomm._runtime.operation import Lane
+from pgcomm._runtime.steps import ELSEWHERE, Awaited, Steps
+
+Weak = Callable[[], GpuOperation[Any] | None]
+
+
+class Ledger:
+    """An aborted NCCL kernel skips its copies but goes through its steps, so a peer's kernel can end with
+    garbage and no error. A result is therefore good only once every rank says that its own kernel was.
+
+    The ranks say so in rounds. A rank joins the next round when it has finished more than is confirmed, and
+    the least of their counts is then confirmed. So one round does for any number of collectives.
+    """
+
+    def __init__(self, lane: Lane, control: Control) -> None:
+        self.lane = lane
+        self.running: collections.deque[GpuOperation[Any]] = collections.deque()  # callers append to it
+        self.confirmed = 0
+        self.latest: Weak = lambda: None
+        self.latest_at_call: Weak = lambda: None  # of those that were ordered at the call
+        self._finished: collections.deque[GpuOperation[Any]] = collections.deque()  # here, and agreed
+        self._control, self._tag = control, control.tag_of(lane)
+        self._round: Steps[int] | None = None
+
+    def oldest(self) -> GpuOperation[Any] | None:
+        return self._finished[0] if self._finished else self.running[0] if self.running else None
+
+    def called_before(self, number: int) -> int:
+        """How many were called before this rank's GPU collective `number`, or are confirmed."""
+        return self.confirmed + sum(each.number < number for each in (*self._finished, *list(self.running)))
+
+    def step(self, before: float) -> Awaited:
+        """Get on with those whose numbers are less than `before`."""
+        while self.running and self.running[0].number < before and _is_finished(self.running[0]):
+            self._finished.append(self.running.popleft())
+        while self._finished:
+            count = self.confirmed + len(self._finished)
+            self._round = self._round or self._control.largest(
+                self._finished[0], self._tag, self.lane.ranks, -count
+            )
+            try:
+                return next(self._round)
+            except StopIteration as stop:
+                least, self._round = -stop.value, None
+            for _ in range(least - self.confirmed):
+                self._finished.popleft().succeed()
+            self.confirmed = least
+        return ELSEWHERE
+
+    def clear(self) -> None:
+        """After a failure."""
+        self._round = None
+        self._finished.clear()
+        self.running.clear()
+
+
+def _is_finished(operation: GpuOperation[Any]) -> bool:
+    if operation.done() or not operation.launches[0].sound:
+        return False
+    if not operation.left_lane:
+        operation.watch()  # its leaving then wakes the engine
+    return operation.left_lane

@@ -1,0 +1,103 @@
+"""Ends a generation's GPU operations: collectives that have finished everywhere, and all after a failure."""
+
+import itertools
+import math
+from collections.abc import Callable
+from time import monotonic
+from typing import Any
+
+from pgcomm._backends.gpu.call_order import CallOrder
+from pgcomm._backends.gpu.devices import Devices
+from pgcomm._backends.gpu.ledger import Ledger
+from pgcomm._backends.gpu.operation import GpuOperation
+from pgcomm._base.errors import Error
+from pgcomm._base.signature import signature_of
+from pgcomm._membership.generation import Generation
+from pgcomm._runtime.operation import Lane, Operation
+from pgcomm._runtime.steps import ELSEWHERE, Awaited, LinkFailure, Steps
+
+ABORT_TIMEOUT = 10.0
+
+# Gets the failure, and the operations whose garbage a stream of the caller's is about to go on with.
+BeforeAbort = Callable[[Error, list[GpuOperation[Any]]], Steps[None]]
+
+
+class Steward:
+    """It is the body of an operation that nobody sees, so the engine steps it whenever it wakes."""
+
+    def __init__(self, generation: Generation, lane: Lane, devices: Devices, call_order: CallOrder) -> None:
+        self.ledgers: dict[Lane, Ledger] = {}
+        self.before_abort: BeforeAbort | None = None
+        self.captured = False  # a graph may run kernels of which it knows nothing
+        self._generation, self._engine = generation, generation.engine
+        self._devices, self._call_order = devices, call_order
+        self._reported = False
+        self._own: Operation[None] = Operation(lane, signature_of("steward"), 0)
+        self._own.body = self._serve()
+        self._own.submit(math.inf, False, True, True, False)
+
+    def _serve(self) -> Steps[None]:
+        awaited = ELSEWHERE
+        try:
+            while self._engine.failure is None:
+                if (now_awaited := self._step()) != awaited:  # the engine looks at each new tuple's work
+                    awaited = now_awaited
+                yield awaited
+        except Exception as error:  # the operations must end all the same
+            self._engine.give_up(f"raised {type(error).__name__}: {error}")
+        self._own.shielded = True
+        self._call_order.watch({})
+        while not self._engine.failed:
+            yield ELSEWHERE
+        yield from self._end_all()
+
+    def _step(self) -> Awaited:
+        ledgers = self.ledgers.copy()
+        confirmed = sum(ledger.confirmed for ledger in ledgers.values())
+        awaited = [ledger.step(self._limit(lane, ledgers)) or () for lane, ledger in ledgers.items()]
+        if self._devices.overlap and sum(ledger.confirmed for ledger in ledgers.values()) > confirmed:
+            self._engine.wake()  # the limits have moved
+        self._call_order.watch(ledgers)
+        self._own.shielded = any(ledger.oldest() for ledger in ledgers.values())  # so that it sees the clock
+        for lane in ledgers:
+            if lane.closed and not any(each.lane is lane for each in self._pending()):
+                del self.ledgers[lane]
+        self._report_fault()
+        return tuple(itertools.chain(*awaited))
+
+    def _limit(self, lane: Lane, ledgers: dict[Lane, Ledger]) -> float:
+        """Kernels that overlap may finish in spite of a breach of the order. Their confirmations must not."""
+        if not self._devices.overlap:
+            return math.inf
+        others = [ledger.oldest() for other, ledger in ledgers.items() if self._call_order.binds(lane, other)]
+        return min((each.number for each in others if each is not None), default=math.inf)
+
+    def _report_fault(self) -> None:
+        fault = self._devices.fault
+        if fault is not None and not self._reported and (pending := self._pending()):
+            culprit = next((each for each in pending if fault.launch in each.launches), pending[0])
+            self._generation.trouble(culprit, LinkFailure(None, fault.text))
+            self._reported = True
+
+    def _end_all(self) -> Steps[None]:
+        failure, pending = self._engine.failure, self._pending()
+        assert failure is not None
+        if self.before_abort is not None:
+            yield from self.before_abort(failure, [each for each in pending if each.followed])
+        self._devices.end()
+        for ledger in self.ledgers.values():
+            ledger.clear()
+        deadline = monotonic() + ABORT_TIMEOUT
+        note = f"The GPU has not stopped after {ABORT_TIMEOUT:.0f} s, and may still write to the arrays"
+        while pending:
+            for operation in pending:
+                if not any(launch.busy for launch in operation.launches):
+                    operation.launches = ()
+                    self._engine.refuse(operation)
+                elif monotonic() >= deadline:  # their owner keeps the arrays alive
+                    self._engine.refuse(operation, type(failure)(f"{failure}. {note}", **vars(failure)))
+            if pending := [operation for operation in pending if not operation.done()]:
+                yield ELSEWHERE
+
+    def _pending(self) -> list[GpuOperation[Any]]:
+        return [each for each in self._engine.pending() if isinstance(each, GpuOperation)]
