@@ -2,6 +2,7 @@
 
     python benchmarks/gpu.py
     python benchmarks/gpu.py --ranks 8 --op all --sizes 1M..1G
+    python benchmarks/gpu.py --host-cost
 
 All three live in the same processes and work on the same arrays. They take turns in a rotating order; a turn
 is a batch of calls queued back to back and timed to its end on the slowest rank, and its result is checked.
@@ -10,11 +11,16 @@ The figures are medians over the turns. "Host" is the time that the calling thre
 
 With more ranks than GPUs the ranks share them, and NCCL goes through sockets: that checks results, but only
 the host times mean anything.
+
+--host-cost needs no GPU. It runs two ranks on the tests' stand-ins for CUDA and NCCL, with a launch that does
+nothing, and gives the CPU time of all threads for a repeated all-reduce: its call, its verification and its
+await, beside CuPy's bare call. Each figure is the median over the turns, on the rank where that is larger.
 """
 
 import argparse
 import asyncio
 import collections
+import json
 import os
 import statistics
 import sys
@@ -23,7 +29,9 @@ import time
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from functools import partial
+from importlib import import_module
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -36,7 +44,8 @@ from pgcomm._cli.launcher.supervisor import Launch, supervise, unique_job_name
 from pgcomm._cli.options import at_least, byte_sizes, format_size, names_from, seconds
 
 OPS = ("all_reduce", "broadcast", "all_gather", "reduce_scatter")
-TARGET, TARGET_FROM = 0.95, 64 << 20
+TARGET, TARGET_FROM = 0.95, 4 << 20
+TURNS, CALLS_IN_A_TURN, CALLS_BEFORE_AN_AWAIT = 9, 10_000, 1000
 
 Call = Callable[[], Any]
 
@@ -166,6 +175,63 @@ async def be_one_rank(args: argparse.Namespace) -> None:
             sys.modules["torch"].distributed.destroy_process_group()
 
 
+def load_standin() -> Any:
+    sys.path.insert(0, str(Path(__file__).parents[1]))
+    return import_module("tests.gpu.standin")
+
+
+async def measure_host_cost() -> None:
+    standin = load_standin()
+    standin.install()
+    cupy, nccl = library.load_cupy(), library.load_nccl()
+    async with pgcomm.join() as g:
+        cupy.cuda.Device(g.rank).use()
+        unique_id = await g.broadcast_object(None if g.rank else nccl.get_unique_id())
+        communicator, x = nccl.NcclCommunicator(g.size, unique_id, g.rank), cupy.zeros(1024, "float32")
+        await g.all_reduce(x)
+        standin.make_launches_do_nothing()
+
+        async def bare() -> None:
+            address = x.data.ptr
+            for _ in range(CALLS_IN_A_TURN):
+                communicator.allReduce(address, address, 1024, nccl.NCCL_FLOAT32, nccl.NCCL_SUM, 0)
+
+        async def in_bursts(calls: int, burst: int) -> None:
+            for _ in range(calls // burst):
+                for work in [g.all_reduce(x) for _ in range(burst)]:
+                    await work
+
+        few = CALLS_IN_A_TURN // 20
+        contenders: dict[str, tuple[int, Callable[[], Awaitable[None]]]] = {
+            "pgcomm_us": (CALLS_IN_A_TURN, partial(in_bursts, CALLS_IN_A_TURN, CALLS_BEFORE_AN_AWAIT)),
+            "cupy_us": (CALLS_IN_A_TURN, bare),
+            "pgcomm_awaited_us": (few, partial(in_bursts, few, 1)),
+        }
+        costs = collections.defaultdict(list)
+        for _ in range(TURNS):
+            for name, (calls, turn) in contenders.items():
+                await g.barrier()
+                start = time.process_time()
+                await turn()
+                costs[name].append((time.process_time() - start) / calls * 1e6)
+        medians = await g.all_reduce(np.array([statistics.median(each) for each in costs.values()]), "max")
+        communicator.destroy()
+        if g.rank == 0:
+            ours, theirs, awaited = medians
+            print(f"CPU time for a repeated all-reduce on two ranks, in µs. CuPy's bare call: {theirs:.2f}.")
+            print(f"pgcomm: {ours:.2f} in bursts of {CALLS_BEFORE_AN_AWAIT}, and {awaited:.0f} awaited one by one.")
+            print(json.dumps(dict(zip(costs, medians.round(2).tolist(), strict=True))))
+
+
+def ranks_for_this_machine(wanted: int | None) -> int:
+    try:
+        driver.device_name(0)
+        library.load_nccl()
+        return wanted or max(driver.device_count(), 2)
+    except (driver.DriverError, library.Unusable) as error:
+        sys.exit(f"this benchmark needs a GPU, CuPy and NCCL, or else --host-cost: {error}")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
@@ -178,18 +244,18 @@ def main() -> None:
     add("--sizes", type=byte_sizes, default="8,4K,1M,64M,256M", help="(default: %(default)s), or like 1M..1G")
     add("--seconds", type=seconds, default=2.0, help="time for each row, at least (default: %(default)s)")
     add("--batch-seconds", type=seconds, default=0.1, help="the length of a turn (default: %(default)s)")
+    add("--host-cost", action="store_true", help="time the host's side alone, without a GPU")
     add("--as-rank", help=argparse.SUPPRESS)  # the folder that the ranks share
     args = parser.parse_args()
     if args.as_rank:
-        asyncio.run(be_one_rank(args))
+        asyncio.run(measure_host_cost() if args.host_cost else be_one_rank(args))
         return
-    try:
-        ranks = max(driver.device_count(), 2) if args.ranks is None else args.ranks
-        driver.device_name(0)
-        library.load_nccl()
-    except (driver.DriverError, library.Unusable) as error:
-        sys.exit(f"this benchmark needs a GPU, CuPy and NCCL: {error}")
     with tempfile.TemporaryDirectory() as folder:
+        if args.host_cost:
+            standin = load_standin()
+            standin.build(Path(folder))
+            os.environ.update(standin.environment(folder))
+        ranks = 2 if args.host_cost else ranks_for_this_machine(args.ranks)
         command = [sys.executable, __file__, *sys.argv[1:], f"--ranks={ranks}", f"--as-rank={folder}"]
         sys.exit(supervise(Launch(command, unique_job_name("gpu"), range(ranks), ranks, plain=True), "gpu"))
 

@@ -115,10 +115,10 @@ def test_two_ranks_may_share_a_gpu_if_nccl_is_told_to_allow_it(rig):
 
 
 def test_different_nccl_versions_are_named_with_the_remedy(standin_rig, url):
-    pair = [standin_rig.ranks(1)[0], *standin_rig.fresh([1], {"STANDIN_NCCL_VERSION": "22803"})]
+    pair = [standin_rig.ranks(1)[0], *standin_rig.fresh([1], {"STANDIN_NCCL_VERSION": "22903"})]
     for error in Ranks(url, pair).errors(one_sum):
         assert re.search(
-            r"rank 0 .* NCCL 2\.30\.7 and rank 1 .* 2\.28\.3: install the same version", str(error)
+            r"rank 0 .* NCCL 2\.30\.7 and rank 1 .* 2\.29\.3: install the same version", str(error)
         )
 
 
