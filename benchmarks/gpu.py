@@ -219,7 +219,7 @@ async def measure_host_cost() -> None:
         if g.rank == 0:
             ours, theirs, awaited = medians
             print(f"CPU time for a repeated all-reduce on two ranks, in µs. CuPy's bare call: {theirs:.2f}.")
-            print(f"pgcomm: {ours:.2f} in bursts of {CALLS_BEFORE_AN_AWAIT}, and {awaited:.0f} awaited one by one.")
+            print(f"pgcomm: {ours:.2f} in bursts of {CALLS_BEFORE_AN_AWAIT}, {awaited:.0f} one by one.")
             print(json.dumps(dict(zip(costs, medians.round(2).tolist(), strict=True))))
 
 

@@ -1,10 +1,5 @@
 """Arrays of other libraries, and what is refused."""
 
-import contextlib
-import types
-from importlib.util import find_spec
-from unittest import mock
-
 import ml_dtypes
 import numpy as np
 import pytest
@@ -58,101 +53,6 @@ async def read_only(g):
 
 def test_a_read_only_array_is_only_read(rig):
     rig.ranks(2).run(read_only)
-
-
-@contextlib.contextmanager
-def torch_with_cuda():
-    """The real thing on a GPU. Otherwise the CPU build's tensors, over stand-in memory, claim to be on it."""
-    import ctypes
-
-    import cupy
-    import torch
-
-    if machine.real:
-        torch.cuda.set_device(machine.device)
-        yield torch
-        return
-
-    class CudaTensor(torch.Tensor):
-        is_cpu, is_cuda = False, True
-        device = torch.device("cuda", machine.device)
-
-    def empty(shape, dtype, device):
-        assert device == CudaTensor.device
-        nbytes = int(np.prod(shape)) * dtype.itemsize
-        memory = cupy.cuda.alloc(nbytes + 1)
-        buffer = (ctypes.c_char * (nbytes + 1)).from_address(memory.ptr)
-        buffer.memory = memory
-        flat = torch.frombuffer(buffer, dtype=torch.uint8)[:nbytes].view(dtype)
-        return flat.view(shape).as_subclass(CudaTensor)
-
-    cuda = types.SimpleNamespace(
-        current_stream=cupy.cuda.get_current_stream,
-        stream=lambda stream: stream,
-        Stream=lambda: cupy.cuda.Stream(non_blocking=True),
-        synchronize=cupy.cuda.Device().synchronize,
-    )
-    with mock.patch.object(torch, "empty", empty), mock.patch.object(torch, "cuda", cuda):
-        yield torch
-
-
-async def tensors(g):
-    import cupy
-
-    with torch_with_cuda() as torch:
-
-        def tensor(values, dtype=torch.float32):
-            values = torch.tensor(values, dtype=torch.float32).to(dtype)
-            made = torch.empty(values.shape, dtype=dtype, device=torch.device("cuda", machine.device))
-            made.copy_(values)
-            torch.cuda.synchronize()
-            return made
-
-        for dtype in (torch.float32, torch.bfloat16, torch.float16, torch.int64, torch.complex64):
-            x = tensor([[1, 2], [3, 4]], dtype)
-            await g.all_reduce(x.T if g.rank else x)
-            assert x.tolist() == [[2, 5], [5, 8]]
-
-        weights = tensor([g.rank]).requires_grad_()
-        assert await g.all_reduce(weights, "avg") is weights
-        assert weights.tolist() == [0.5]
-
-        eighths = tensor([[g.rank, 2], [3, 4]], torch.float8_e4m3fn)
-        for gathered in (await g.all_gather(eighths.T), torch.stack(await g.all_gather_v(eighths.T))):
-            assert (gathered.device, gathered.dtype) == (eighths.device, eighths.dtype)
-            assert gathered.float().tolist() == [[[0, 3], [2, 4]], [[1, 3], [2, 4]]]
-
-        assert down(await g.all_reduce(tensor([1]), out=up([0]))).tolist() == [2]
-
-        side, x, late = torch.cuda.Stream(), tensor([0]), up([5])
-        as_cupy = cupy.cuda.Stream.from_external(Handle(side.cuda_stream if machine.real else side.ptr))
-        with machine.busy(as_cupy), torch.cuda.stream(side):
-            cupy.cuda.runtime.memcpyAsync(x.data_ptr(), late.data.ptr, 4, 3, as_cupy.ptr)
-            work = g.all_reduce(x)
-            await work.queued()
-        assert (await work).tolist() == [10]
-
-    with pytest.raises(TypeError, match="this tensor is on meta"):
-        g.all_reduce(torch.empty(1, device="meta"))
-
-
-class Handle(int):
-    def __cuda_stream__(self):
-        return 0, int(self)
-
-
-def has_torch_for_this_machine():
-    if find_spec("torch") is None:
-        return False
-    import torch
-
-    return torch.cuda.is_available() == machine.real
-
-
-def test_torch_tensors(rig):
-    if not rig.ranks(1)[0].call(has_torch_for_this_machine):
-        pytest.skip("needs torch: with CUDA on a GPU, and without on the stand-in")
-    rig.ranks(2).run(tensors)
 
 
 async def copies(g):

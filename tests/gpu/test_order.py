@@ -94,8 +94,10 @@ def test_a_pipeline(rig):
     assert rig.ranks(4).run(pipeline) == [56, 28, 14, 7]
 
 
-async def message_past_a_collective(g):
-    x, y = up([1]), up([g.rank])
+async def message_past_a_collective(g, repeat):
+    x, y = up([1]), up([[g.rank, 0], [0, 0]]).T
+    if repeat:  # rank 0 then launches it at the call, and its kernel waits for rank 1
+        await g.all_reduce(up([1]))
     if g.rank == 0:
         work = g.all_reduce(x)
         await g.recv(y, 1)
@@ -104,16 +106,19 @@ async def message_past_a_collective(g):
         if g.rank == 1:
             await g.send(y, 0)
         await g.all_reduce(x)
-    return down(x)[0], down(y)[0]
+    return down(x)[0], down(y)[0, 0]
 
 
-def test_a_waiting_collective_holds_up_no_message(rig):
-    assert rig.ranks(3).run(message_past_a_collective) == [(3, 1), (3, 1), (3, 2)]
+@pytest.mark.parametrize("repeat", [False, True])
+def test_a_waiting_collective_holds_up_no_message(rig, repeat):
+    assert rig.ranks(3).run(message_past_a_collective, repeat) == [(3, 1), (3, 1), (3, 2)]
 
 
 async def ring_of_pairs(g):
     pairs = [await g.subgroup(sorted([g.rank, (g.rank + step) % g.size])) for step in (1, -1)]
-    return [down(x)[0] for x in await asyncio.gather(*(pair.all_reduce(up([g.rank])) for pair in pairs))]
+    for _ in range(3):
+        sums = await asyncio.gather(*(pair.all_reduce(up([g.rank])) for pair in pairs))
+    return [down(x)[0] for x in sums]
 
 
 def test_a_cycle_of_groups_that_would_deadlock_in_call_order(rig):

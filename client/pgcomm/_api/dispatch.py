@@ -5,7 +5,7 @@ A call that the core has a plan for never gets here.
 
 import math
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from pgcomm._api import arguments
 from pgcomm._backends.host import objects
@@ -20,6 +20,9 @@ from pgcomm._runtime.steps import Steps
 from pgcomm._runtime.work import Work, when_done
 from pgproto import messages as m
 
+if TYPE_CHECKING:
+    from pgcomm._backends.gpu.backend import GpuBackend
+
 T = TypeVar("T")
 M = TypeVar("M", bound=m.Message)
 
@@ -27,7 +30,7 @@ LONGEST_LABEL = 200
 
 
 class Dispatcher:
-    def __init__(self, generation: Generation, lane: Lane, gpu: Callable[[], Backend]) -> None:
+    def __init__(self, generation: Generation, lane: Lane, gpu: Callable[[], "GpuBackend"]) -> None:
         self.lane = lane
         self.place = arguments.Place(lane.rank, lane.size)
         self.host = HostBackend(lane, [generation.machines[rank] for rank in lane.ranks])
@@ -58,6 +61,17 @@ class Dispatcher:
             return self._backend_for(*arrays[:1]).broadcast_many(arrays, root, self.options(*options))
         except Exception as error:
             self.refuse("broadcast_many", error)
+            raise
+
+    def coalesced(
+        self, kind: str, arrays: list[tuple[Any, Any]], op: str, timeout: float | None
+    ) -> Work[Any]:
+        """For torch: collectives of one kind on GPU arrays, each with its `x` and `out`, as one operation."""
+        try:
+            calls = [getattr(arguments, kind)(self.place, x, out, op, 0) for x, out in arrays]
+            return self._gpu().several(f"{kind}_coalesced", kind, calls, self.options(None, timeout))
+        except Exception as error:
+            self.refuse(kind, error)
             raise
 
     def without_arrays(

@@ -1,6 +1,7 @@
 """Starts torch's collectives on a group. Where the two differ in form, a temporary tensor stands between."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Sequence
 
 import torch
@@ -103,14 +104,52 @@ class Collectives:
             return [Started(swapping, _fold_into(output, how))]
         return [Started(self._group.reduce_scatter(rows, how.op, output, timeout=timeout))]
 
+    def coalesced(
+        self,
+        kind: str,
+        outputs: Sequence[Tensor],
+        tensors: Sequence[Tensor],
+        op: dist.ReduceOp,
+        timeout: Timeout,
+    ) -> list[Started]:
+        """`all_reduce`, `all_gather` or `reduce_scatter` of single tensors: on a GPU, one NCCL group."""
+        pairs = list(zip(outputs, tensors, strict=True))
+        on_gpu = all(each.is_cuda and not each.is_sparse for each in tensors)
+        hows = [self._reduction(kind, op, each) for each in tensors] if on_gpu else []
+        if len({how.op for how in hows}) != 1 or hows[0].op is None:
+            start: Callable[[Tensor, Tensor], list[Started]] = {
+                "all_reduce": lambda _, tensor: self.all_reduce(tensor, op, timeout),
+                "all_gather": lambda output, tensor: self.all_gather_single(output, tensor, timeout),
+                "reduce_scatter": lambda output, tensor: self.reduce_scatter_single(
+                    output, tensor, op, timeout
+                ),
+            }[kind]
+            return [part for pair in pairs for part in start(*pair)]
+        size, arrays, copies = self._group.size, [], []
+        with self._checking(kind):
+            for (output, tensor), how in zip(pairs, hows, strict=True):
+                source, target = how.scaled(tensor), output
+                if kind == "all_gather":
+                    _require_size(output, "the output", size * tensor.numel())
+                    target, copy = _shaped_output(output, (size, *tensor.shape))
+                    copies += [functools.partial(copy, target)] if copy else []
+                elif kind == "reduce_scatter":
+                    _require_size(tensor, "the input", size * output.numel())
+                    source = source.detach().reshape(size, *output.shape)
+                arrays.append((source, target))
+        work = scope_of(self._group).dispatcher.coalesced(kind, arrays, hows[0].op, timeout)
+        return [Started(work, (lambda _: [copy() for copy in copies]) if copies else None)]
+
     def all_to_all(
         self, outputs: Sequence[Tensor], inputs: Sequence[Tensor], timeout: Timeout
     ) -> list[Started]:
         with self._checking("all_to_all"):
             self._require_one_for_each_rank(inputs, "the input list", inputs[0])
             self._require_one_for_each_rank(outputs, "the output list", inputs[0])
-        work = self._group.all_to_all_v([_flat(each) for each in inputs], timeout=timeout)
-        return [Started(work, self._copy_into(outputs))]
+        direct = all(each.is_cuda and each.is_contiguous() for each in outputs)
+        out = [_flat(each) for each in outputs] if direct else None
+        work = self._group.all_to_all_v([_flat(each) for each in inputs], out, timeout=timeout)
+        return [Started(work, None if direct else self._copy_into(outputs))]
 
     def all_to_all_single(
         self, output: Tensor, tensor: Tensor, output_splits: list[int], splits: list[int], timeout: Timeout

@@ -20,9 +20,9 @@ from pgcomm._api.channel import scope_of
 from pgcomm._api.group import Group
 from pgcomm._base.errors import Error
 from pgcomm._base.log import log
-from pgcomm.torch import _cuda
 from pgcomm.torch._batches import Batch, Message, size_of_calling_batch
 from pgcomm.torch._collectives import Collectives
+from pgcomm.torch._cuda import Cuda
 from pgcomm.torch._dynamo import untraced
 from pgcomm.torch._work import Started, TorchWork, complete, drive, in_backward
 
@@ -46,6 +46,7 @@ class Operations:
         self._borrowed = borrowed
         self._run = Collectives(group)
         self._callbacks = ThreadPoolExecutor(_MOST_CALLBACK_THREADS, "pgcomm futures")
+        self._cuda = Cuda(group, self._callbacks, borrowed)
         self._batch: Batch | None = None
         self._copying: weakref.WeakValueDictionary[int, TorchWork] = weakref.WeakValueDictionary()
 
@@ -57,8 +58,8 @@ class Operations:
         return self._work("all_reduce", parts, [tensor], opts)
 
     def allreduce_coalesced(self, tensors: Tensors, opts: Any = None) -> MaybeWork:
-        each = (self._run.all_reduce(tensor, _op(opts), self._timeout_of(opts)) for tensor in tensors)
-        return self._work("all_reduce", _joined(each), tensors, opts)
+        parts = self._run.coalesced("all_reduce", tensors, tensors, _op(opts), self._timeout_of(opts))
+        return self._work("all_reduce", parts, tensors, opts)
 
     def reduce(self, tensors: Tensors, opts: Any) -> MaybeWork:
         parts = self._run.reduce(_only(tensors), opts.rootRank, _op(opts), self._timeout_of(opts))
@@ -93,9 +94,8 @@ class Operations:
         return self._work("all_gather", parts, [output], opts)
 
     def all_gather_single_coalesced(self, outputs: Tensors, tensors: Tensors, opts: Any = None) -> MaybeWork:
-        pairs = zip(outputs, tensors, strict=True)
-        each = (self._run.all_gather_single(*pair, self._timeout_of(opts)) for pair in pairs)
-        return self._work("all_gather", _joined(each), outputs, opts)
+        parts = self._run.coalesced("all_gather", outputs, tensors, _op(None), self._timeout_of(opts))
+        return self._work("all_gather", parts, outputs, opts)
 
     def gather(self, outputs: Sequence[Tensors], tensors: Tensors, opts: Any) -> MaybeWork:
         rows = _only(outputs) if outputs else []
@@ -122,9 +122,8 @@ class Operations:
     def reduce_scatter_single_coalesced(
         self, outputs: Tensors, tensors: Tensors, opts: Any = None
     ) -> MaybeWork:
-        pairs = zip(outputs, tensors, strict=True)
-        each = (self._run.reduce_scatter_single(*pair, _op(opts), self._timeout_of(opts)) for pair in pairs)
-        return self._work("reduce_scatter", _joined(each), outputs, opts)
+        parts = self._run.coalesced("reduce_scatter", outputs, tensors, _op(opts), self._timeout_of(opts))
+        return self._work("reduce_scatter", parts, outputs, opts)
 
     def alltoall(self, outputs: Tensors, inputs: Tensors, opts: Any = None) -> MaybeWork:
         parts = self._run.all_to_all(outputs, inputs, self._timeout_of(opts))
@@ -139,10 +138,9 @@ class Operations:
     def barrier(self, opts: Any = None) -> MaybeWork:
         """As on gloo, the results of earlier collectives are in place after it."""
         earlier = self._copying.valuerefs()
-        work = self._group.barrier(timeout=self._timeout_of(opts))
-        return self._work(
-            "barrier", [Started(work, (lambda _: _finish_all(earlier)) if earlier else None)], [], opts
-        )
+        parts, work = self._cuda.unfinished(), self._group.barrier(timeout=self._timeout_of(opts))
+        parts.append(Started(work, (lambda _: _finish_all(earlier)) if earlier else None))
+        return self._work("barrier", parts, [], opts)
 
     # Messages and batches
 
@@ -161,7 +159,7 @@ class Operations:
 
     def end_coalescing(self) -> MaybeWork:
         batch, self._batch = self._batch or Batch(), None
-        parts = _cuda.start_messages(self._group, batch.messages, self._timeout) if batch.messages else []
+        parts = self._cuda.start_messages(batch.messages, self._timeout)
         tensors = [message.tensor for message in batch.messages]
         tensors += [tensor for work in batch.works for tensor in work.tensors]
         return self._work("coalesced", parts + batch.parts(), tensors)
@@ -190,7 +188,7 @@ class Operations:
         for operation in scope.generation.engine.pending():
             if operation.lane is not scope.lane:
                 continue
-            if operation.signature.fields["operation"] == "recv":
+            if operation.signature.fields["operation"] == "recv" or (operation.guarded and operation.undo):
                 operation.cancel()  # its message may never come
             else:
                 busy = True
@@ -244,7 +242,7 @@ class Operations:
         """`tensors` are its result. It runs on their device, or on that of `like`."""
         like = tensors[0] if tensors else like
         if like is not None and like.is_cuda:
-            work: TorchWork = _cuda.CudaWork(parts, tensors, self._callbacks, source, like.device)
+            work: TorchWork = self._cuda.work(parts, tensors, source, like.device)
         elif getattr(opts, "asyncOp", True) or profiler._is_profiler_enabled:
             if opts is not None and in_backward() and self._has_no_spare_core():
                 drive(parts, _SKEW)

@@ -115,7 +115,7 @@ def copy_strided(target, source):
 
 
 # Fault points. In CUDA: malloc, event_query, copy_launch. In NCCL: unique_id, init, launch, connect,
-# kernel, async_error, revoke, abort, destroy.
+# kernel_start, kernel, async_error, revoke, abort, destroy.
 
 
 @contextlib.contextmanager
@@ -169,6 +169,16 @@ def launches_here():
 def make_launches_do_nothing():
     """To the end of the process, for timing all that surrounds them."""
     _nccl.standinLaunchesDoNothing()
+
+
+@contextlib.contextmanager
+def host_memory_on(device):
+    """Kernels take any host memory for that device's."""
+    _cuda.standinHostIsDevice(device)
+    try:
+        yield
+    finally:
+        _cuda.standinHostIsDevice(-1)
 
 
 def handles():

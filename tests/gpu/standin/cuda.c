@@ -83,7 +83,7 @@ static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static Stream *streams, *default_streams[DEVICES];
 static Mark last_exclusive[DEVICES];
 static Allocation *allocations;
-static _Atomic int contexts, handles;
+static _Atomic int contexts, handles, host_is_device = -1;
 
 /* The driver's current context and the runtime's last choice are separate things. */
 static _Thread_local int context = -1, chosen = 0, capture_mode = GLOBAL_MODE;
@@ -571,7 +571,7 @@ static int allocate(void **pointer, size_t bytes, int device) {
 }
 
 static int locate(const void *start, size_t bytes) {
-    int device = -1;
+    int device = host_is_device;
     pthread_mutex_lock(&lock);
     for (Allocation *known = allocations; known; known = known->next)
         if ((char *)start >= known->start && (char *)start + bytes <= known->start + known->bytes)
@@ -721,5 +721,8 @@ int standinLaunchPoint(const char *name, void *handle) {
     launch(stream, run_fault_point, (void *)name, strlen(name) + 1);
     return OK;
 }
+
+/* For torch's CPU build, whose tensors are in its own memory. -1 ends it. */
+void standinHostIsDevice(int device) { host_is_device = device; }
 
 int standinHandles(void) { return handles; }

@@ -154,6 +154,7 @@ static void run_batch(void *argument) {
     Transfer transfers[MAX_CALLS];
     int count = 0;
     bool good = true;
+    fault_point("kernel_start");
     /* A "failing" kernel spins, as one does whose peer is stuck: unlike a stall, an abort ends it. */
     while (fault_point("kernel") && !comm->aborted) usleep(1000);
     for (Call *call = batch->calls; call < batch->calls + batch->count; call++) {

@@ -141,7 +141,7 @@ def _from_tensor(tensor: Any) -> GpuArray:
     # Not by DLPack, which torch refuses for another device than the current one, and CuPy for fp8.
     element, address, strides = arrays.tensor_layout(tensor)
     dtype = f"u{element.storage.itemsize}" if element.kind == "V" else element.storage
-    data = _view(tensor.device.index, address, tuple(tensor.shape), strides, dtype, tensor.detach())
+    data = _view(tensor.get_device(), address, tuple(tensor.shape), strides, dtype, tensor.detach())
     return _Tensor(data, element, tensor)
 
 

@@ -31,6 +31,11 @@ class GpuOperation(Operation[T]):
     owner: Owner | None = None
     time: bytearray  # this rank's proposal, and once it has left its lane the largest
 
+    @property
+    def launched(self) -> bool:
+        """Whether `queued` need not wait."""
+        return all(launch.end for launch in self.launches) and all(part.done() for part in self.host_parts)
+
     def queued(self, stream: Any = None) -> Work[T]:
         launches = self.launches
         self.followed = True  # first, since the steward goes the other way round

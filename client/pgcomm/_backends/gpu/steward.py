@@ -18,8 +18,8 @@ from pgcomm._runtime.steps import ELSEWHERE, Awaited, LinkFailure, Steps
 
 ABORT_TIMEOUT = 10.0
 
-# Gets the failure, and the operations whose garbage a stream of the caller's is about to go on with.
-BeforeAbort = Callable[[Error, list[GpuOperation[Any]]], Steps[None]]
+# If kernels may be running. It gets the failure, and whether a stream of the caller's follows any of them.
+BeforeAbort = Callable[[Error, bool], Steps[None]]
 
 
 class Steward:
@@ -82,8 +82,12 @@ class Steward:
     def _end_all(self) -> Steps[None]:
         failure, pending = self._engine.failure, self._pending()
         assert failure is not None
-        if self.before_abort is not None:
-            yield from self.before_abort(failure, [each for each in pending if each.followed])
+        if (
+            self.before_abort is not None
+            and (pending or self.captured)
+            and not self._generation.left_in_order
+        ):
+            yield from self.before_abort(failure, self.captured or any(map(_is_followed, pending)))
         self._devices.end()
         for ledger in self.ledgers.values():
             ledger.clear()
@@ -101,3 +105,7 @@ class Steward:
 
     def _pending(self) -> list[GpuOperation[Any]]:
         return [each for each in self._engine.pending() if isinstance(each, GpuOperation)]
+
+
+def _is_followed(operation: GpuOperation[Any]) -> bool:
+    return operation.followed and any(launch.busy or launch.end for launch in operation.launches)
