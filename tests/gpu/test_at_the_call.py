@@ -251,14 +251,14 @@ async def on_a_mesh(g, overlap):
         tp, dp, x = await mesh["tp"].group(), await mesh["dp"].group(), up([1])
         await tp.all_reduce(x), await dp.all_reduce(x)
         before = standin.launches_here()
-        for work in [group.all_reduce(x) for group in (tp, dp, tp, dp)]:
-            await work
-        return standin.launches_here() - before, down(x)[0]
+        sums = await asyncio.gather(*(group.all_reduce(up([g.rank])) for group in (tp, dp, tp, dp)))
+        assert [down(each)[0] for each in sums] == [sum(tp.ranks), sum(dp.ranks)] * 2
+        return standin.launches_here() - before
 
 
 @pytest.mark.parametrize("overlap", [False, True])
 def test_groups_that_cross_launch_at_the_call_under_nccls_own_rule(standin_rig, overlap):
-    assert standin_rig.ranks(4).run(on_a_mesh, overlap) == [(4 * overlap, 64)] * 4
+    assert standin_rig.ranks(4).run(on_a_mesh, overlap) == [4 * overlap] * 4
 
 
 async def lose_a_peer(g, moment):
@@ -323,9 +323,9 @@ async def interrupted(g):
     await g.barrier()
     if g.rank == 1:
         return await caught(g.all_reduce(up([1])))
-    with mock.patch("pgcomm._backends.gpu.owner.Owner.launch", side_effect=KeyboardInterrupt):
-        with pytest.raises(KeyboardInterrupt):
-            g.all_reduce(up([1]))
+    interrupt = mock.patch("pgcomm._backends.gpu.owner.Owner.launch", side_effect=KeyboardInterrupt)
+    with interrupt, pytest.raises(KeyboardInterrupt):
+        g.all_reduce(up([1]))
     return await caught(g.all_reduce(up([1])))
 
 

@@ -5,6 +5,7 @@ import random
 import re
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -165,3 +166,24 @@ async def without_cupy(g):
 
 def test_without_cupy_the_error_says_what_to_install(ranks):
     ranks(1).run(without_cupy)
+
+
+@pytest.mark.parametrize("major", [12, 13])
+def test_the_extra_that_is_advised_fits_torchs_nccl(tmp_path, monkeypatch, major):
+    from pgcomm._backends.gpu import library
+
+    (tmp_path / "torch-2.11.0.dist-info").mkdir()
+    metadata = f"Name: torch\nVersion: 2.11.0\nRequires-Dist: nvidia-nccl-cu{major}==2.28.9\n"
+    (tmp_path / "torch-2.11.0.dist-info/METADATA").write_text(metadata)
+    monkeypatch.syspath_prepend(tmp_path)
+    assert f"extra [cuda{major}], which fits this torch" in library.install_advice()
+
+
+async def on_slices_of_one_gpu(g):
+    with mock.patch.dict("os.environ", STANDIN_MIG="1"):
+        await one_sum(g)
+
+
+def test_two_mig_slices_of_one_gpu_are_named(standin_rig):
+    for error in standin_rig.ranks(2).errors(on_slices_of_one_gpu):
+        assert re.search(r"rank 0 \(GPU 1.*and rank 1 \(GPU 2.*MIG slices of the same GPU", str(error))

@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import functools
 import os
+import re
 import warnings
 from importlib import metadata
 from typing import Any
@@ -25,13 +26,10 @@ class Unusable(Error):
 
 def install_advice() -> str:
     """The wheels of NCCL for CUDA 12 and 13 install the same file, so the other would replace torch's."""
-    for major in (13, 12):
-        with contextlib.suppress(metadata.PackageNotFoundError):
-            metadata.version(f"nvidia-nccl-cu{major}")
-            return f"install pgcomm with its extra [cuda{major}], which fits the NCCL that is installed"
-    return (
-        "install pgcomm with its extra [cuda12] or [cuda13], whichever fits torch's CUDA or else the driver"
-    )
+    with contextlib.suppress(metadata.PackageNotFoundError):
+        if torchs := re.search(r"nvidia-nccl-cu(\d+)", " ".join(metadata.requires("torch") or ())):
+            return f"install pgcomm with its extra [cuda{torchs[1]}], which fits this torch"
+    return "install pgcomm with its extra [cuda12] or [cuda13], whichever fits the driver"
 
 
 def _unusable(trouble: str, remedy: str = "") -> Unusable:
