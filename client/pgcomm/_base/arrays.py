@@ -210,12 +210,6 @@ def describe(value: Any) -> tuple[int, int, object, Shape, object] | None:
     """
     try:
         kind: object
-        if type(value) is getattr(sys.modules.get("cupy"), "ndarray", None):
-            if not value.flags.c_contiguous:
-                return None
-            memory = value.data
-            kind = (value.dtype, memory.device_id)
-            return memory.ptr, value.nbytes, _kinds.setdefault(kind, kind), value.shape, value
         torch = sys.modules.get("torch")
         if torch and (type(value) is torch.Tensor or type(value) is torch.nn.Parameter):
             dtype, storage = value.dtype, value.untyped_storage()
@@ -227,6 +221,12 @@ def describe(value: Any) -> tuple[int, int, object, Shape, object] | None:
                 kind = _kinds.setdefault(kind, kind)
             described = value.data_ptr(), value.nbytes, kind, value.shape, storage
             return described if not described[1] or storage.data_ptr() else None
+        if type(value) is getattr(sys.modules.get("cupy"), "ndarray", None):
+            if not value.flags.c_contiguous:
+                return None
+            memory = value.data
+            kind = (value.dtype, memory.device_id)
+            return memory.ptr, value.nbytes, _kinds.setdefault(kind, kind), value.shape, value
         if (array := on_host(value)) is None or not (data := array.data).flags.c_contiguous:
             return None
         kind = (type(value), data.dtype, array.element.name, data.flags.writeable)
