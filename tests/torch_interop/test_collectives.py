@@ -45,7 +45,7 @@ def check_reduction(rank, op, dtype, fold):
     same(everywhere, expected)
     dist.reduce(on_root, 1, op)
     same(on_root, expected if rank == 1 else inputs[rank])
-    dist.reduce_scatter_single(shard, inputs[rank].flatten(), op)
+    dist.reduce_scatter_tensor(shard, inputs[rank].flatten(), op)
     same(shard, expected[rank])
     dist.reduce_scatter(shard.zero_(), list(inputs[rank]), op)
     same(shard, expected[rank])
@@ -73,15 +73,20 @@ def awkward_tensors(rank):
     same([output.detach() for output in outputs], inputs)
     with torch.inference_mode():
         strided = torch.zeros(6, 4 * SIZE).T
-        dist.all_gather_single(strided, inputs[rank], async_op=True).get_future().wait()
+        dist.all_gather_into_tensor(strided, inputs[rank], async_op=True).get_future().wait()
         same(strided, torch.cat(inputs))
     whole = torch.zeros(SIZE * 4, 6)
-    dist.all_gather_single(whole, whole[4 * rank : 4 * rank + 4].copy_(inputs[rank]))
+    dist.all_gather_into_tensor(whole, whole[4 * rank : 4 * rank + 4].copy_(inputs[rank]))
     same(whole, torch.cat(inputs))
     empty, scalar = torch.zeros(0, 3), torch.tensor(rank + 1j)
     dist.all_reduce(empty)
     dist.all_reduce(scalar)
     assert scalar == 3 + 3j
+    one = torch.zeros(1) if rank else torch.tensor(5.0)
+    dist.broadcast(one, 0)
+    if rank < 2:
+        dist.send(one + 1, 0) if rank else dist.recv(one, 1)
+    assert one.item() == (5 if rank else 6)
     sparse = (inputs[rank] * (inputs[rank] > 3)).to_sparse(1)
     dist.all_reduce(sparse)
     same(sparse.to_dense(), sum(each * (each > 3) for each in inputs))
@@ -167,12 +172,27 @@ def asynchronous_work(rank):
     same(twice.wait(), torch.full((500_000,), 9.0))
 
 
+def a_groups_own_methods(rank):
+    group, x, rows = dist.group.WORLD, torch.tensor([rank + 1.0]), list(torch.zeros(SIZE, 1))
+    group.allreduce(x, Op.MAX, timeout=timedelta(seconds=30)).wait()
+    group.reduce(x, 1, op=Op.PRODUCT).wait()
+    group.allgather(rows, x).wait()
+    assert [row.item() for row in rows] == [3, 27, 3]
+    group.broadcast(x, root=1).wait()
+    group.reduce_scatter(x, rows).wait()
+    group.gather(rows if rank == 2 else [], x, 2).wait()
+    group.scatter(x, rows[1:] + rows[:1] if rank == 2 else [], 2).wait()
+    group.barrier().wait()
+    assert x.item() == [81, 9, 9][rank]
+
+
 def subgroups(rank):
-    backwards, on_gloo = dist.new_group([2, 0], sort_ranks=False), dist.new_group(backend="gloo")
+    unsorted = {"sort_ranks": False} if torch.__version__ >= (2, 13) else {}
+    backwards, on_gloo = dist.new_group([2, 0], **unsorted), dist.new_group(backend="gloo")
     if rank != 1:
         outputs = [torch.zeros(1), torch.zeros(1)]
         dist.all_gather(outputs, torch.tensor([float(rank)]), group=backwards)
-        assert [output.item() for output in outputs] == [2, 0]
+        assert [output.item() for output in outputs] == ([2, 0] if unsorted else [0, 2])
         assert dist.get_backend(backwards) == "pgcomm"
     dist.destroy_process_group(backwards)
     for group in (on_gloo, None):
@@ -188,7 +208,16 @@ def in_a_group(rank, check):
 
 @pytest.mark.parametrize(
     "check",
-    [reductions, awkward_tensors, uneven_sizes, rooted_and_objects, messages, asynchronous_work, subgroups],
+    [
+        reductions,
+        awkward_tensors,
+        uneven_sizes,
+        rooted_and_objects,
+        messages,
+        asynchronous_work,
+        a_groups_own_methods,
+        subgroups,
+    ],
 )
 def test_results(run, url, check):
     run(in_a_group, SIZE, check, env={"PGCOMM_URL": url})

@@ -1,6 +1,7 @@
 """What torch builds on a group, beyond its collectives: the compiler, checkpoints, debugging and tracing."""
 
 import copy
+import gc
 import time
 import types
 from datetime import timedelta
@@ -188,6 +189,19 @@ def in_a_group(rank, check):
 )
 def test_it_works_as_on_gloo(run, url, check):
     run(in_a_group, SIZE, check, env={"PGCOMM_URL": url})
+
+
+def train_with_torchs_own_checks(rank):
+    dist.set_debug_level(dist.DebugLevel.DETAIL)
+    init()
+    gc.collect()
+    model = DistributedDataParallel(small_model(), process_group=dist.new_group())
+    model(batch(rank)).sum().backward()
+    return every_operation(torch.ones(2)).tolist()
+
+
+def test_torchs_debug_level_does_no_harm(run, url):
+    assert run(train_with_torchs_own_checks, SIZE, env={"PGCOMM_URL": url}) == [[4, 4]] * 2
 
 
 def save_in_the_background(rank, directory):

@@ -16,6 +16,9 @@ from pgcomm.torch._errors import translated
 from pgcomm.torch._operations import Operations
 from pgcomm.torch._work import TorchWork
 
+# The wrapper of TORCH_DISTRIBUTED_DEBUG=DETAIL keeps only the C++ part of a back end alive.
+_in_use: set["Backend"] = set()
+
 
 @untraced
 class Backend(Operations, c10d.Backend):
@@ -41,6 +44,10 @@ class Backend(Operations, c10d.Backend):
         with translated():
             return Backend(self.subgroup(ranks, options.group_name), options._timeout.total_seconds())
 
+    def _close(self, cause: BaseException | None) -> None:
+        _in_use.discard(self)
+        super()._close(cause)
+
     def perform_nocolor_split(self, device: torch.device) -> None:
         """torch calls it on the ranks that a new group leaves out, which have nothing to do here."""
 
@@ -51,7 +58,8 @@ class Backend(Operations, c10d.Backend):
 
 
 def create(join: Callable[[], Group], store: dist.Store, timeout: float) -> Backend:
-    return Backend(join(), timeout)
+    _in_use.add(backend := Backend(join(), timeout))
+    return backend
 
 
 def process_group(group: Group, store: dist.Store, timeout: float) -> dist.ProcessGroup:

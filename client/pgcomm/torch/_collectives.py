@@ -41,7 +41,7 @@ class Collectives:
         return [Started(work, tensor.copy_ if here and source is not tensor else None)]
 
     def broadcast(self, tensor: Tensor, root: int, timeout: Timeout) -> list[Started]:
-        return [Started(self._group.broadcast(tensor, root, timeout=timeout))]
+        return [Started(self._group.broadcast(with_a_dimension(tensor), root, timeout=timeout))]
 
     def all_gather(self, outputs: Sequence[Tensor], tensor: Tensor, timeout: Timeout) -> list[Started]:
         with self._checking("all_gather"):
@@ -237,6 +237,11 @@ class Collectives:
         group.abort(text)
         ends = {group.ranks[end] for end in (sender, group.rank)}
         return MismatchError(text, list(ends), field="size")
+
+
+def with_a_dimension(tensor: Tensor) -> Tensor:
+    """Programs send a scalar into a tensor of one element, and so does torch's own pipelining."""
+    return tensor if tensor.ndim else tensor.detach().view(1)
 
 
 def _flat(tensor: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ import weakref
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -21,17 +21,19 @@ from pgcomm._api.group import Group
 from pgcomm._base.errors import Error
 from pgcomm._base.log import log
 from pgcomm.torch._batches import Batch, Message, size_of_calling_batch
-from pgcomm.torch._collectives import Collectives
+from pgcomm.torch._collectives import Collectives, with_a_dimension
 from pgcomm.torch._cuda import Cuda
 from pgcomm.torch._dynamo import untraced
 from pgcomm.torch._work import Started, TorchWork, complete, drive, in_backward
 
+T = TypeVar("T")
 Tensors = Sequence[Tensor]
 MaybeWork: TypeAlias = dist.Work | None
 
 # A thread is added only when all are in futures' callbacks, which may be waiting for each other.
 _MOST_CALLBACK_THREADS = 256
 _NO_TIME = timedelta(0)
+_SUM = dist.ReduceOp(dist.ReduceOp.SUM)
 _SKEW = 0.02  # seconds by which ranks that compute in step may be apart
 
 
@@ -47,39 +49,34 @@ class Operations:
         self._run = Collectives(group)
         self._callbacks = ThreadPoolExecutor(_MOST_CALLBACK_THREADS, "pgcomm futures")
         self._cuda = Cuda(group, self._callbacks, borrowed)
+        self._collectives = 0
         self._batch: Batch | None = None
         self._copying: weakref.WeakValueDictionary[int, TorchWork] = weakref.WeakValueDictionary()
 
     # Collectives
 
-    def allreduce(self, tensors: Tensors | Tensor, opts: Any = None, op: Any = None) -> MaybeWork:
-        tensor = _only(tensors)
-        parts = self._run.all_reduce(tensor, _op(opts or op), self._timeout_of(opts))
-        return self._work("all_reduce", parts, [tensor], opts)
+    def allreduce(self, tensors: Tensors, opts: Any) -> MaybeWork:
+        parts = self._run.all_reduce(_only(tensors), opts.reduceOp, self._timeout_of(opts))
+        return self._work("all_reduce", parts, tensors, opts)
 
-    def allreduce_coalesced(self, tensors: Tensors, opts: Any = None) -> MaybeWork:
-        parts = self._run.coalesced("all_reduce", tensors, tensors, _op(opts), self._timeout_of(opts))
+    def allreduce_coalesced(self, tensors: Tensors, opts: Any) -> MaybeWork:
+        parts = self._run.coalesced("all_reduce", tensors, tensors, opts.reduceOp, self._timeout_of(opts))
         return self._work("all_reduce", parts, tensors, opts)
 
     def reduce(self, tensors: Tensors, opts: Any) -> MaybeWork:
-        parts = self._run.reduce(_only(tensors), opts.rootRank, _op(opts), self._timeout_of(opts))
+        parts = self._run.reduce(_only(tensors), opts.rootRank, opts.reduceOp, self._timeout_of(opts))
         return self._work("reduce", parts, tensors, opts)
 
-    def broadcast(self, tensors: Tensors | Tensor, opts: Any = None, root: int = 0) -> MaybeWork:
-        tensor = _only(tensors)
-        origin = root if opts is None else getattr(opts, "rootRank", opts)
-        return self._work(
-            "broadcast", self._run.broadcast(tensor, origin, self._timeout_of(opts)), [tensor], opts
-        )
+    def broadcast(self, tensors: Tensors, opts: Any) -> MaybeWork:
+        parts = self._run.broadcast(_only(tensors), opts.rootRank, self._timeout_of(opts))
+        return self._work("broadcast", parts, tensors, opts)
 
-    def allgather(self, outputs: Any, tensors: Tensors | Tensor, opts: Any = None) -> MaybeWork:
-        rows = outputs if isinstance(tensors, Tensor) else _only(outputs)
+    def allgather(self, outputs: Sequence[Tensors], tensors: Tensors, opts: Any) -> MaybeWork:
+        rows = _only(outputs)
         parts = self._run.all_gather(rows, _only(tensors), self._timeout_of(opts))
         return self._work("all_gather", parts, rows, opts)
 
-    def allgather_coalesced(
-        self, outputs: Sequence[Tensors], tensors: Tensors, opts: Any = None
-    ) -> MaybeWork:
+    def allgather_coalesced(self, outputs: Sequence[Tensors], tensors: Tensors, opts: Any) -> MaybeWork:
         """`outputs[rank][index]` gets that rank's `tensors[index]`."""
         if any(len(row) != len(tensors) for row in outputs):
             raise ValueError(f"each output list needs {len(tensors)} tensors, one for each input")
@@ -89,12 +86,12 @@ class Operations:
         )
         return self._work("all_gather", _joined(each), [output for row in outputs for output in row], opts)
 
-    def all_gather_single(self, output: Tensor, tensor: Tensor, opts: Any = None) -> MaybeWork:
+    def all_gather_single(self, output: Tensor, tensor: Tensor, opts: Any) -> MaybeWork:
         parts = self._run.all_gather_single(output, tensor, self._timeout_of(opts))
         return self._work("all_gather", parts, [output], opts)
 
-    def all_gather_single_coalesced(self, outputs: Tensors, tensors: Tensors, opts: Any = None) -> MaybeWork:
-        parts = self._run.coalesced("all_gather", outputs, tensors, _op(None), self._timeout_of(opts))
+    def all_gather_single_coalesced(self, outputs: Tensors, tensors: Tensors, opts: Any) -> MaybeWork:
+        parts = self._run.coalesced("all_gather", outputs, tensors, _SUM, self._timeout_of(opts))
         return self._work("all_gather", parts, outputs, opts)
 
     def gather(self, outputs: Sequence[Tensors], tensors: Tensors, opts: Any) -> MaybeWork:
@@ -111,31 +108,29 @@ class Operations:
         parts = self._run.scatter(_only(outputs), rows, opts.rootRank, self._timeout_of(opts))
         return self._work("scatter", parts, outputs, opts)
 
-    def reduce_scatter(self, outputs: Tensors, inputs: Sequence[Tensors], opts: Any = None) -> MaybeWork:
-        parts = self._run.reduce_scatter(_only(outputs), _only(inputs), _op(opts), self._timeout_of(opts))
+    def reduce_scatter(self, outputs: Tensors, inputs: Sequence[Tensors], opts: Any) -> MaybeWork:
+        parts = self._run.reduce_scatter(_only(outputs), _only(inputs), opts.reduceOp, self._timeout_of(opts))
         return self._work("reduce_scatter", parts, outputs, opts)
 
-    def reduce_scatter_single(self, output: Tensor, tensor: Tensor, opts: Any = None) -> MaybeWork:
-        parts = self._run.reduce_scatter_single(output, tensor, _op(opts), self._timeout_of(opts))
+    def reduce_scatter_single(self, output: Tensor, tensor: Tensor, opts: Any) -> MaybeWork:
+        parts = self._run.reduce_scatter_single(output, tensor, opts.reduceOp, self._timeout_of(opts))
         return self._work("reduce_scatter", parts, [output], opts)
 
-    def reduce_scatter_single_coalesced(
-        self, outputs: Tensors, tensors: Tensors, opts: Any = None
-    ) -> MaybeWork:
-        parts = self._run.coalesced("reduce_scatter", outputs, tensors, _op(opts), self._timeout_of(opts))
+    def reduce_scatter_single_coalesced(self, outputs: Tensors, tensors: Tensors, opts: Any) -> MaybeWork:
+        parts = self._run.coalesced("reduce_scatter", outputs, tensors, opts.reduceOp, self._timeout_of(opts))
         return self._work("reduce_scatter", parts, outputs, opts)
 
-    def alltoall(self, outputs: Tensors, inputs: Tensors, opts: Any = None) -> MaybeWork:
+    def alltoall(self, outputs: Tensors, inputs: Tensors, opts: Any) -> MaybeWork:
         parts = self._run.all_to_all(outputs, inputs, self._timeout_of(opts))
         return self._work("all_to_all", parts, outputs, opts)
 
     def all_to_all_single(
-        self, output: Tensor, tensor: Tensor, output_splits: list[int], splits: list[int], opts: Any = None
+        self, output: Tensor, tensor: Tensor, output_splits: list[int], splits: list[int], opts: Any
     ) -> MaybeWork:
         parts = self._run.all_to_all_single(output, tensor, output_splits, splits, self._timeout_of(opts))
         return self._work("all_to_all", parts, [output], opts)
 
-    def barrier(self, opts: Any = None) -> MaybeWork:
+    def barrier(self, opts: Any) -> MaybeWork:
         """As on gloo, the results of earlier collectives are in place after it."""
         earlier = self._copying.valuerefs()
         parts, work = self._cuda.unfinished(), self._group.barrier(timeout=self._timeout_of(opts))
@@ -144,14 +139,16 @@ class Operations:
 
     # Messages and batches
 
-    def send(self, tensors: Tensors, dst: int, tag: int = 0) -> MaybeWork:
-        return self._message(Message(True, _only(tensors), dst, tag))
+    def send(self, tensors: Tensors, dst: int, tag: int) -> MaybeWork:
+        return self._message(Message(True, with_a_dimension(_only(tensors)), dst, tag))
 
-    def recv(self, tensors: Tensors, src: int, tag: int = 0) -> MaybeWork:
-        return self._message(Message(False, _only(tensors), src, tag))
+    def recv(self, tensors: Tensors, src: int, tag: int) -> MaybeWork:
+        return self._message(Message(False, with_a_dimension(_only(tensors)), src, tag))
 
-    def recv_anysource(self, tensors: Tensors, tag: int = 0) -> MaybeWork:
-        work = scope_of(self._group).dispatcher.recv_from_any(_only(tensors), tag, self._timeout)
+    def recv_anysource(self, tensors: Tensors, tag: int) -> MaybeWork:
+        work = scope_of(self._group).dispatcher.recv_from_any(
+            with_a_dimension(_only(tensors)), tag, self._timeout
+        )
         return self._work("recvAnySource", [Started(work)], tensors)
 
     def start_coalescing(self) -> None:
@@ -208,6 +205,9 @@ class Operations:
     def set_timeout(self, timeout: timedelta) -> None:
         self._timeout = timeout.total_seconds()
 
+    def _get_sequence_number_for_group(self) -> int:
+        return self._collectives
+
     def getBackendName(self) -> str:
         return "pgcomm"
 
@@ -220,7 +220,7 @@ class Operations:
         self._callbacks.shutdown(wait=False)
 
     def _timeout_of(self, opts: Any) -> float:
-        given = getattr(opts, "timeout", _NO_TIME)  # negative when unset
+        given: timedelta = opts.timeout  # negative when unset
         return given.total_seconds() if given > _NO_TIME else self._timeout
 
     def _has_no_spare_core(self) -> bool:
@@ -240,6 +240,7 @@ class Operations:
         source: int | None = None,
     ) -> MaybeWork:
         """`tensors` are its result. It runs on their device, or on that of `like`."""
+        self._collectives += opts is not None
         like = tensors[0] if tensors else like
         if like is not None and like.is_cuda:
             work: TorchWork = self._cuda.work(parts, tensors, source, like.device)
@@ -267,18 +268,10 @@ def _finish_all(works: Iterable["weakref.ref[TorchWork]"]) -> None:
             work.settle()
 
 
-def _only(tensors: Any) -> Any:
-    if type(tensors) is not list and isinstance(tensors, Tensor):  # asking torch is slow
-        return tensors
+def _only(tensors: Sequence[T]) -> T:
     if len(tensors) != 1:
         raise ValueError(f"the pgcomm back end takes one tensor for each rank, not {len(tensors)}")
     return tensors[0]
-
-
-def _op(opts: Any) -> dist.ReduceOp:
-    """From options, or from a reduction that was passed in their place."""
-    op = dist.ReduceOp.SUM if opts is None else getattr(opts, "reduceOp", opts)
-    return op if type(op) is dist.ReduceOp else dist.ReduceOp(op)
 
 
 def _joined(lists: Iterable[list[Started]]) -> list[Started]:

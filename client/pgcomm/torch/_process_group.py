@@ -1,5 +1,6 @@
 """The shell for torch 2.7 to 2.13, where a back end in Python has to replace the whole `ProcessGroup`."""
 
+import functools
 import inspect
 import traceback
 from collections.abc import Callable, Sequence
@@ -8,11 +9,13 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch._C import _distributed_c10d as c10d
 from torch.autograd import profiler
 
 from pgcomm._api.group import Group
 from pgcomm.torch._dispatcher import dispatch, needs_dispatcher
 from pgcomm.torch._dynamo import untraced
+from pgcomm.torch._forms import Form
 from pgcomm.torch._operations import MaybeWork, Operations
 from pgcomm.torch._work import FINISHED
 
@@ -20,20 +23,23 @@ _ALL_DEVICES = ["cpu", "cuda"]
 _active_modes = torch._C._len_torch_dispatch_stack
 
 
-def _dispatched(name: str, tensor_count: int, operation: Callable[..., MaybeWork] | None = None) -> Any:
-    """The method `name`, whose first `tensor_count` arguments are tensors or lists of them."""
-    run = operation or getattr(Operations, name)
+def _method(name: str, form: Form, operation: Callable[..., MaybeWork] | None = None) -> Any:
+    """What torch's own class does before its back end is called."""
+    run, count, last = operation or getattr(Operations, name), len(form.depths), form.options or int
 
     def method(self: "ProcessGroup", *arguments: Any, **keywords: Any) -> MaybeWork:
-        if profiler._is_profiler_enabled or _active_modes() or needs_dispatcher(arguments[:tensor_count]):
-            return dispatch(
-                lambda: getattr(self._plain, name)(*arguments, **keywords),
-                lambda *tensors: run(self, *tensors, *arguments[tensor_count:], **keywords),
-                arguments[:tensor_count],
-            )
-        return run(self, *arguments, **keywords)
+        if keywords or not arguments or type(arguments[-1]) is not last:
+            arguments = form.in_full(arguments, keywords)
+        if profiler._is_profiler_enabled or _active_modes() or needs_dispatcher(arguments[:count]):
+            return _dispatch(self, name, run, arguments[:count], arguments[count:])
+        return run(self, *arguments)
 
     return method
+
+
+def _dispatch(group: "ProcessGroup", name: str, run: Any, tensors: Any, rest: Any) -> MaybeWork:
+    enter = functools.partial(getattr(group._plain, name), *tensors, *rest)
+    return dispatch(enter, lambda *unwrapped: run(group, *unwrapped, *rest), tensors)
 
 
 @untraced
@@ -51,32 +57,42 @@ class ProcessGroup(Operations, dist.ProcessGroup):
         self._devices = [torch.device(device) for device in devices]
         self._plain = dist.ProcessGroup(store, group.rank, group.size)  # its methods call the dispatcher
 
-    allreduce = _dispatched("allreduce", 1)
-    allreduce_coalesced = _dispatched("allreduce_coalesced", 1)
-    reduce = _dispatched("reduce", 1)
-    broadcast = _dispatched("broadcast", 1)
-    allgather = _dispatched("allgather", 2)
-    allgather_coalesced = _dispatched("allgather_coalesced", 2)
-    gather = _dispatched("gather", 2)
-    scatter = _dispatched("scatter", 2)
-    reduce_scatter = _dispatched("reduce_scatter", 2)
-    alltoall = _dispatched("alltoall", 2)
-    barrier = _dispatched("barrier", 0)
-    send = _dispatched("send", 1)
-    recv = _dispatched("recv", 1)
-    recv_anysource = _dispatched("recv_anysource", 1)
+    allreduce = _method("allreduce", Form((1,), c10d.AllreduceOptions, "op timeout"))
+    allreduce_coalesced = _method("allreduce_coalesced", Form((1,), c10d.AllreduceCoalescedOptions, ""))
+    reduce = _method("reduce", Form((1,), c10d.ReduceOptions, "root op timeout"))
+    broadcast = _method("broadcast", Form((1,), c10d.BroadcastOptions, "root timeout"))
+    allgather = _method("allgather", Form((2, 1), c10d.AllgatherOptions, "timeout"))
+    allgather_coalesced = _method("allgather_coalesced", Form((2, 1), c10d.AllgatherOptions, ""))
+    gather = _method("gather", Form((2, 1), c10d.GatherOptions, "root timeout"))
+    scatter = _method("scatter", Form((1, 2), c10d.ScatterOptions, "root timeout"))
+    reduce_scatter = _method("reduce_scatter", Form((1, 2), c10d.ReduceScatterOptions, "op timeout"))
+    alltoall = _method("alltoall", Form((1, 1), c10d.AllToAllOptions, "timeout"))
+    barrier = _method("barrier", Form((), c10d.BarrierOptions, "timeout"))
+    send = _method("send", Form((1,), None, "dstRank tag"))
+    recv = _method("recv", Form((1,), None, "srcRank tag"))
+    recv_anysource = _method("recv_anysource", Form((1,), None, "tag"))
 
     # These have a second name, which is the only one in earlier releases.
-    all_gather_single = _allgather_base = _dispatched("_allgather_base", 2, Operations.all_gather_single)
-    all_to_all_single = alltoall_base = _dispatched("alltoall_base", 2, Operations.all_to_all_single)
-    reduce_scatter_single = _reduce_scatter_base = _dispatched(
-        "_reduce_scatter_base", 2, Operations.reduce_scatter_single
+    all_gather_single = _allgather_base = _method(
+        "_allgather_base", Form((0, 0), c10d.AllgatherOptions, ""), Operations.all_gather_single
     )
-    all_gather_single_coalesced = allgather_into_tensor_coalesced = _dispatched(
-        "allgather_into_tensor_coalesced", 2, Operations.all_gather_single_coalesced
+    all_to_all_single = alltoall_base = _method(
+        "alltoall_base",
+        Form((0, 0), c10d.AllToAllOptions, "output_split_sizes input_split_sizes timeout"),
+        Operations.all_to_all_single,
     )
-    reduce_scatter_single_coalesced = reduce_scatter_tensor_coalesced = _dispatched(
-        "reduce_scatter_tensor_coalesced", 2, Operations.reduce_scatter_single_coalesced
+    reduce_scatter_single = _reduce_scatter_base = _method(
+        "_reduce_scatter_base", Form((0, 0), c10d.ReduceScatterOptions, ""), Operations.reduce_scatter_single
+    )
+    all_gather_single_coalesced = allgather_into_tensor_coalesced = _method(
+        "allgather_into_tensor_coalesced",
+        Form((1, 1), c10d.AllgatherOptions, ""),
+        Operations.all_gather_single_coalesced,
+    )
+    reduce_scatter_single_coalesced = reduce_scatter_tensor_coalesced = _method(
+        "reduce_scatter_tensor_coalesced",
+        Form((1, 1), c10d.ReduceScatterOptions, ""),
+        Operations.reduce_scatter_single_coalesced,
     )
 
     def _start_coalescing(self, device: torch.device) -> None:
