@@ -35,6 +35,17 @@ def choose_kernels(portable: bool, /) -> None:
 def is_plain(value: object, depth: int, bulky: int, /) -> bool:
     """Whether it has only msgpack's own types, at most `depth` deep, and no bytes as long as `bulky`."""
 
+def checksum(arrays: tuple[Any, ...], seed: int, /) -> int:
+    """Of the elements of host arrays, in row-major order, as one string of bytes."""
+
+def find_changes(
+    old: tuple[Any, ...], new: tuple[Any, ...], seed: int, out: Any, /
+) -> tuple[int, int] | None:
+    """Write what changed to `out`. Gives its length and the checksum of `new`, or None if it is too much."""
+
+def apply_changes(arrays: tuple[Any, ...], seed: int, changes: Any, /) -> int | None:
+    """Gives the checksum of the result, or None if the changes are garbled."""
+
 class Schedule:
     def __new__(cls, steps: bytes, strand_ends: bytes, rounds: bytes, buffers: int, /) -> Self: ...
 

@@ -152,6 +152,7 @@ static inline PyObject *raise_errno(int error) {
 }
 
 int add_pulse_type(PyObject *module);
+extern PyMethodDef delta_functions[];
 
 /* Calls a method with the exception that is being raised, and `more` if there is that. It stays raised. */
 static inline void tell_of_error(void *object, PyObject *method, PyObject *more) {

@@ -1,5 +1,6 @@
 /* The module `pgcomm._native.core`. core.pyi describes it. */
 #include "../src/arithmetic.h"
+#include "../src/delta.h"
 #include "binding.h"
 
 struct shared shared;
@@ -31,6 +32,7 @@ static PyObject *end_turn_at(PyObject *Py_UNUSED(module), PyObject *time) {
 
 static PyObject *choose_kernels(PyObject *Py_UNUSED(module), PyObject *portable) {
     arithmetic_init(portable == Py_True);
+    delta_init(portable == Py_True);
     return Py_NewRef(Py_None);
 }
 
@@ -61,7 +63,8 @@ static bool fill(PyObject *module) {
 #define X(name, ...) #name " "
     return !PyModule_AddStringConstant(module, "NUMBERS", NUMBERS(X)) &&
            !PyModule_AddStringConstant(module, "KERNELS", KERNELS(X)) &&
-           !PyModule_AddIntMacro(module, LINK_FORMAT) && (shared.libraries = PyList_New(0)) &&
+           !PyModule_AddFunctions(module, delta_functions) && !PyModule_AddIntMacro(module, LINK_FORMAT) &&
+           (shared.libraries = PyList_New(0)) &&
            !PyModule_AddObjectRef(module, "libraries", shared.libraries) &&
            add_type(module, &schedule_spec, &shared.schedule_type) &&
            add_type(module, &engine_spec, &shared.engine_type) &&
@@ -73,6 +76,7 @@ static bool fill(PyObject *module) {
 
 PyMODINIT_FUNC PyInit_core(void) {
     arithmetic_init(false);
+    delta_init(false);
     pthread_atfork(NULL, NULL, count_fork);
     PyObject *module = PyModule_Create(&definition);
     if (module && !fill(module)) Py_CLEAR(module);
