@@ -1,21 +1,21 @@
-"""Times sending the weights of all-MiniLM-L6-v2, and what that does to a server that receives them.
+"""Measures weight sync, with the weights of a real model.
 
     python benchmarks/weight_sync.py
-    python benchmarks/weight_sync.py --only speed --ranks 3
+    python benchmarks/weight_sync.py --only speed --ranks 3 --model HuggingFaceTB/SmolLM2-135M-Instruct
 
-Speed: rank 0 sends to the others. The contenders take turns in the same processes, a turn is timed on the
+speed: rank 0 sends to the others. The contenders take turns in the same processes, a turn is timed on the
 slowest rank, and afterwards each contender's result is checked.
 
-Delay: one client sends request after request to examples/embedding_server.py. A trainer pushes, with pauses
-between. Requests that overlap a push are compared with those that do not. /similarity runs the
-model, and so competes with the transfer for cores; /version shows what the event loop alone suffers.
+keep: how long a push holds the trainer, beside one copy; and how long a kept version takes to reach a
+subscriber, whole and as a delta, for several shares of changed weights.
+
+delay: how late a sleep of 1 ms ends on each side's event loop during pushes, also with 36,000 small tensors.
 """
 
 import argparse
-import http.client
-import json
-import subprocess
-import sys
+import asyncio
+import gc
+import statistics
 import time
 from collections.abc import Callable
 
@@ -30,22 +30,20 @@ State = dict[str, torch.Tensor]
 
 ONE = "one broadcast of the same bytes"
 GLOO = "a gloo broadcast for each array"
-PAUSE = 0.1  # between pushes, for the requests that overlap none
-THINK = 0.002  # between requests
-PATHS = ["/similarity?a=how+do+I+reset+my+password&b=I+cannot+log+in", "/version"]
+SHARES = [0.002, 0.01, 0.02, 0.05, 0.2, 1.0]
 
 
-def load_state() -> State:
+def load_state(model: str) -> State:
     from transformers import AutoModel
 
     # Clones, because the loaded tensors may be mapped from the file.
-    weights = AutoModel.from_pretrained(model_bench.MODEL).state_dict()
-    return {f"encoder.{name}": tensor.clone() for name, tensor in weights.items()}
+    weights = AutoModel.from_pretrained(model, dtype=torch.float32).state_dict()
+    return {name: tensor.clone() for name, tensor in weights.items()}
 
 
 def measure_speed(g: pgcomm.blocking.Group, args: argparse.Namespace) -> None:
     model_bench.start_gloo(g, args.as_rank)
-    wanted = load_state()
+    wanted = load_state(args.model)
     state = {name: tensor.clone() for name, tensor in wanted.items()}
     flat = torch.cat([tensor.flatten() for tensor in state.values()])
 
@@ -93,74 +91,105 @@ def measure_speed(g: pgcomm.blocking.Group, args: argparse.Namespace) -> None:
         print()
 
 
-def push_with_pauses(g: pgcomm.blocking.Group, pushes: int) -> list[tuple[float, float]]:
-    state, spans = load_state(), []
-    with pgcomm.blocking.publish(job="embedding", name="embedder") as publisher:
-        publisher.subscribers(at_least=1)
-        g.barrier()
-        for _ in range(pushes):
-            time.sleep(PAUSE)
-            start = time.monotonic()
-            assert publisher.push(state).delivered
-            spans.append((start, time.monotonic()))
-    return spans
+def timed(action: Callable[..., object], *arguments: object) -> float:
+    start = time.perf_counter()
+    action(*arguments)
+    return time.perf_counter() - start
 
 
-def keep_requesting(g: pgcomm.blocking.Group, pushes: int) -> list[tuple[float, float, int]]:
-    """Each path in turn, for `pushes` versions. A request that fails ends the benchmark."""
-    command = [sys.executable, model_bench.EXAMPLES / "embedding_server.py", "--port", "0"]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
-        try:
-            connection = http.client.HTTPConnection(server.stdout.readline().strip().partition("//")[2])
+def measure_keep(g: pgcomm.blocking.Group, args: argparse.Namespace) -> None:
+    state = {name: tensor.bfloat16() for name, tensor in load_state(args.model).items()}
+    other = {name: tensor.clone() for name, tensor in state.items()}
+    flips = torch.rand(max(tensor.numel() for tensor in state.values()), generator=torch.manual_seed(0))
 
-            def request(path: str) -> int:
-                connection.request("GET", path)
-                response = connection.getresponse()
-                assert response.status == 200
-                return json.load(response)["version"]
+    def copy() -> None:
+        for name, tensor in state.items():
+            other[name].copy_(tensor)
 
-            for path in 20 * PATHS:
-                request(path)
-            g.barrier()
-            spans, served = [], 0
-            while (kind := served // pushes) < len(PATHS):
-                time.sleep(THINK)
-                start, served = time.monotonic(), request(PATHS[kind])
-                spans.append((start, time.monotonic(), kind))
-            return spans
-        finally:
-            server.terminate()
+    def change(mask: torch.Tensor) -> None:
+        for tensor in state.values():
+            tensor.view(torch.int16).view(-1).bitwise_xor_(mask[: tensor.numel()])
+
+    copies, pushes, rows = [], [], []
+    with pgcomm.blocking.subscribe() if g.rank else pgcomm.blocking.publish(keep=1) as end:
+        for share in SHARES:
+            mask, times = (flips < share).to(torch.int16), []
+            for turn in range(3 * args.turns):
+                # The third turn's arrays hold a version that is gone, and so the first's do too.
+                into = other if turn % 3 == 2 else state
+                if g.rank == 0:
+                    change(mask)
+                    copies.append(timed(copy))
+                    change(mask), change(mask)  # as for the copy, the cache has just seen the weights
+                    pushes.append(timed(end.push, state))
+                g.barrier()
+                if g.rank:
+                    times.append(timed(lambda into=into: next(end).receive(into)))
+                g.barrier()
+            delta, whole = (statistics.median(times[at::3] or [0]) for at in (1, 2))
+            rows.append(
+                [f"{share:.1%}", f"{1e3 * whole:.1f}", f"{1e3 * delta:.1f}", f"{delta / (whole or 1):.2f}"]
+            )
+    sums = g.all_gather_object(
+        [each.view(torch.int16).sum().item() for each in (other if g.rank else state).values()]
+    )
+    assert sums[0] == sums[1]
+    rows = g.broadcast_object(rows, root=1)
+    if g.rank == 0:
+        copy_time, push_time = statistics.median(copies), statistics.median(pushes)
+        print(f"{sum(tensor.nbytes for tensor in state.values()) / 1e6:.0f} MB of bfloat16")
+        print(f"one copy: {1e3 * copy_time:.1f} ms; push: {push_time / copy_time:.2f} times that\n")
+        model_bench.print_table(["changed", "whole (ms)", "with deltas (ms)", "ratio"], rows)
+        print()
+
+
+async def lateness(rank: int, state: State, keep: int, pushes: int) -> list[float]:
+    async def tick() -> None:
+        while True:
+            start = time.perf_counter()
+            await asyncio.sleep(0.001)
+            late.append(time.perf_counter() - start - 0.001)
+
+    late, name = [], f"{len(state)} {keep}"
+    async with pgcomm.subscribe(name=name) if rank else pgcomm.publish(name=name, keep=keep) as end:
+        ticking = asyncio.create_task(tick())
+        for version in range(pushes):
+            if rank:
+                await (await anext(end)).receive(state)
+            else:
+                await end.subscribers(1)
+                await end.push(state, version)
+                await end.subscribers(version=version) if version < pushes - 1 else None
+        ticking.cancel()
+    return late
 
 
 def measure_delay(g: pgcomm.blocking.Group, args: argparse.Namespace) -> None:
-    spans = keep_requesting(g, args.pushes) if g.rank else push_with_pauses(g, len(PATHS) * args.pushes)
-    pushes, requests = map(np.array, g.all_gather_object(spans))
-    overlaps = ((requests[:, :1] < pushes[:, 1]) & (requests[:, 1:2] > pushes[:, 0])).any(axis=1)
-    took = 1e3 * (requests[:, 1] - requests[:, 0])
-    cases = {
-        f"`{path.partition('?')[0]}` {when}": took[(requests[:, 2] == kind) & chosen]
-        for kind, path in enumerate(PATHS)
-        for when, chosen in (("between pushes", ~overlaps), ("during a push", overlaps))
-    }
+    states = [
+        load_state(args.model),
+        {f"experts.{number}.weight": torch.ones(32, 32) for number in range(36_000)},
+    ]
+    rows = []
+    gc.freeze()  # as a server should: a full collection over all that transformers has loaded takes 0.1 s
+    for state, pushes in zip(states, (60, 4), strict=True):
+        for keep in (0, 1):
+            late = 1e3 * np.array(asyncio.run(lateness(g.rank, state, keep, pushes)))
+            both = g.all_gather_object(
+                ", ".join(f"{each:.1f}" for each in np.percentile(late, [50, 99, 100]))
+            )
+            rows.append([str(len(state)), str(keep), *both])
     if g.rank == 0:
-        push = 1e3 * np.median(pushes[:, 1] - pushes[:, 0])
-        print(f"{len(pushes)} pushes of {push:.0f} ms, no request failed\n")
-        model_bench.print_table(
-            ["requests", "count", "median (ms)", "99th percentile (ms)", "longest (ms)"],
-            (
-                [name, str(len(times)), *(f"{each:.1f}" for each in np.percentile(times, [50, 99, 100]))]
-                for name, times in cases.items()
-            ),
-        )
+        print("median, 99th percentile and longest, in ms\n")
+        model_bench.print_table(["tensors", "keep", "the trainer's loop", "the server's loop"], rows)
 
 
 if __name__ == "__main__":
-    parts = {"speed": measure_speed, "delay": measure_delay}
+    parts = {"speed": measure_speed, "keep": measure_keep, "delay": measure_delay}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--only", choices=parts)
+    parser.add_argument("--model", default=model_bench.MODEL)
     parser.add_argument("--ranks", type=int, default=2, help="for speed: the sender and its receivers")
     parser.add_argument("--turns", type=int, default=21)
-    parser.add_argument("--pushes", type=int, default=80, help="for delay: with each kind of request")
     parser.add_argument("--as-rank", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.as_rank:

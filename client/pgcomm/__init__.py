@@ -24,7 +24,9 @@ from pgcomm._control.store import Change, Store, connect
 from pgcomm._runtime.work import Work
 from pgcomm._sync.gradients import GradientSync, gradient_sync
 from pgcomm._sync.weights.broadcast import broadcast_state
-from pgcomm._sync.weights.publisher import Publisher, PushReport, publish
+from pgcomm._sync.weights.publisher import Publisher, publish
+from pgcomm._sync.weights.push import PushReport
+from pgcomm._sync.weights.shards import Shard
 from pgcomm._sync.weights.subscriber import Subscription, Update, subscribe
 from pgproto import __version__
 
@@ -47,6 +49,7 @@ __all__ = [
     "Publisher",
     "PushReport",
     "ServerError",
+    "Shard",
     "Store",
     "StoreTimeout",
     "Subscription",

@@ -20,7 +20,7 @@ def scattered(array, numbers):
 
 
 @given(
-    SHAPES, st.sampled_from("u1 u2 u4 u8".split()), st.sampled_from([0, 0.001, 0.1, 1]), st.integers(0, 99)
+    SHAPES, st.sampled_from(["u1", "u2", "u4", "u8"]), st.sampled_from([0, 0.001, 0.1, 1]), st.integers(0, 99)
 )
 def test_changes_turn_the_old_into_the_new_in_any_layout(shapes, dtype, share, seed):
     numbers = np.random.default_rng(seed)

@@ -23,6 +23,7 @@ LEAVE_THINGS_OPEN = {
     "connect_and_stall",
     "finish_while_rank_0_holds_the_gil",
     "own_keys_and_stall",
+    "with_dtensors",
 }
 
 _context = multiprocessing.get_context("forkserver")

@@ -127,6 +127,10 @@ class Membership:
                 engine.unseen.raise_if_unseen()
             engine.unseen.error = None
 
+    async def is_gone(self, endpoint: m.Endpoint) -> bool:
+        """Whether a knock shows that the member of any group at `endpoint` has left or died."""
+        return self._listener is not None and await self._listener.is_gone(endpoint)
+
     def lose(self, error: Error) -> None:
         """This membership is over, and only a new join can follow."""
         self._fate = self._fate or error
@@ -236,7 +240,7 @@ class Membership:
 
     async def _probe(self, endpoint: m.Endpoint) -> None:
         try:
-            if self._listener is not None and await self._listener.is_gone(endpoint):
+            if await self.is_gone(endpoint):
                 self.session.notify(m.Gone(endpoint.listener))
         finally:
             del self._probes[endpoint.listener]

@@ -1,6 +1,7 @@
 """The GPU's side of `memory`. It is imported only once there is a GPU array."""
 
 import contextlib
+import sys
 from collections.abc import Iterator
 from types import SimpleNamespace
 from typing import Any
@@ -10,7 +11,7 @@ import numpy as np
 
 from pgcomm._backends.gpu import driver, kernels
 from pgcomm._backends.gpu.streams import mark_caller_stream, stream_handle
-from pgcomm._base.arrays import Shape
+from pgcomm._base.arrays import Shape, is_tensor
 
 
 def empty(shape: Shape, dtype: np.dtype[Any], gpu: int) -> Any:
@@ -38,6 +39,25 @@ def follow(later: Any, earlier: Any) -> None:
 def clear(target: Any, stream: Any) -> None:
     with _queueing(target, stream) as queue:
         target.data.memset_async(0, target.nbytes, queue)
+
+
+def place_of(array: Any) -> tuple[int, int]:
+    return array.gpu, stream_handle(array.stream)
+
+
+def download(source: Any, stream: Any) -> Any:
+    with _queueing(source, stream) as queue:
+        return source.get(queue)
+
+
+@contextlib.contextmanager
+def following(array: Any) -> Iterator[None]:
+    if is_tensor(array.original):
+        with driver.on_device(array.gpu), sys.modules["torch"].cuda.stream(array.stream):
+            yield
+    else:
+        with _queueing(array.data, array.stream):
+            yield
 
 
 @contextlib.contextmanager

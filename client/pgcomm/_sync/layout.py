@@ -19,6 +19,7 @@ def order_of(shape: Shape, strides: Shape) -> Order:
     return _filling_long_axes(shape, sorted(long, key=lambda axis: -abs(strides[axis])))
 
 
+@functools.lru_cache(256)
 def inverse(order: Order) -> Order:
     return tuple(sorted(range(len(order)), key=order.__getitem__))
 

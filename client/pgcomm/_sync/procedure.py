@@ -8,13 +8,14 @@ that the caller hands in.
 import asyncio
 import contextlib
 import inspect
+import time
 from collections.abc import Coroutine, Generator, Iterable, Iterator
 from typing import Any, TypeVar
 
 from pgcomm._api.dispatch import LONGEST_LABEL
 from pgcomm._api.group import Group
 from pgcomm._base.errors import Error
-from pgcomm._runtime.work import Work, finished
+from pgcomm._runtime.work import TURN, Work, finished, this_thread
 from pgproto.text import printable
 
 T = TypeVar("T")
@@ -48,6 +49,25 @@ class Collective(Coroutine[Any, Any, T]):
 def pause() -> Work[None]:
     """Await it between steps of computing: it gives the caller's loop a turn if one is due."""
     return finished(None)
+
+
+def turn_is_over() -> bool:
+    return time.monotonic() > this_thread.ends
+
+
+class Turns:
+    """For a long loop in Python: `if turns.over(): await turns.next()`."""
+
+    def __init__(self) -> None:
+        self._ends = time.monotonic() + TURN
+
+    def over(self) -> bool:
+        return time.monotonic() > self._ends
+
+    async def next(self) -> None:
+        time.sleep(0)  # some 60 µs, in which a thread that waits for the GIL can wake up and take it
+        await pause()
+        self._ends = time.monotonic() + TURN
 
 
 async def settle(works: Iterable[Work[Any]]) -> None:

@@ -1,12 +1,14 @@
-from collections.abc import AsyncIterable, Iterator
+from collections.abc import AsyncIterable, Iterator, Mapping
 from typing import Any
 
+from pgcomm._base import settings
 from pgcomm._runtime.work import block
 from pgcomm._sync.weights import broadcast, publisher, subscriber
 from pgcomm._sync.weights.broadcast import State
-from pgcomm._sync.weights.flow import Progress
+from pgcomm._sync.weights.meter import Progress
+from pgcomm._sync.weights.push import PushReport
 from pgcomm.blocking._group import Group, unwrap
-from pgcomm.blocking._wrap import Closing, Wrapper, iterate, opens, waits
+from pgcomm.blocking._wrap import Closing, Wrapper, iterate
 
 
 def broadcast_state(
@@ -20,21 +22,29 @@ def broadcast_state(
 class Publisher(Closing[publisher.Publisher]):
     """`pgcomm.Publisher`, with each method waiting for its result. Ctrl-C cancels it."""
 
-    subscribers = waits(publisher.Publisher.subscribers)
-    close = waits(publisher.Publisher.close)
+    def subscribers(
+        self, at_least: int = 0, *, version: Any = None, timeout: float | None = None
+    ) -> dict[str, Any]:
+        """Each subscriber's id and the version that it holds; see `pgcomm.Publisher.subscribers`."""
+        return self.__wrapped__.subscribers(at_least, version=version, timeout=timeout).wait()
 
     def push(
         self,
         state: State,
         version: Any = None,
         *,
+        dtype: Any = None,
         timeout: float | None = None,
         progress: Progress | None = None,
-    ) -> publisher.PushReport:
-        """Send `state` to the present subscribers; see `pgcomm.Publisher.push`."""
+    ) -> PushReport:
+        """Make `state` the newest version; see `pgcomm.Publisher.push`."""
         if isinstance(state, AsyncIterable):
             raise TypeError("pgcomm.blocking cannot await: pass a plain iterable")
-        return block(self.__wrapped__.push(state, version, timeout=timeout, progress=progress))
+        return block(self.__wrapped__.push(state, version, dtype=dtype, timeout=timeout, progress=progress))
+
+    def close(self) -> None:
+        """Give up the name; see `pgcomm.Publisher.close`."""
+        self.__wrapped__.close().wait()
 
 
 class Update(Wrapper[subscriber.Update]):
@@ -48,9 +58,16 @@ class Update(Wrapper[subscriber.Update]):
         """What the publisher passed to `push`."""
         return self.__wrapped__.version
 
-    def receive(self, into: State | None = None, *, progress: Progress | None = None) -> dict[str, Any]:
+    @property
+    def arrays(self) -> Mapping[str, subscriber.ArrayInfo] | None:
+        """Each array's name, shape and dtype. None for a stream that the publisher does not keep."""
+        return self.__wrapped__.arrays
+
+    def receive(
+        self, into: State | None = None, *, strict: bool = True, progress: Progress | None = None
+    ) -> dict[str, Any]:
         """All the arrays, by name; see `pgcomm.Update.receive`."""
-        return block(self.__wrapped__.receive(into, progress=progress))
+        return block(self.__wrapped__.receive(into, strict=strict, progress=progress))
 
     def __iter__(self) -> Iterator[tuple[str, Any]]:
         return iterate(aiter(self.__wrapped__))
@@ -64,7 +81,9 @@ class Subscription(Closing[subscriber.Subscription]):
         """The name under which the publisher sees this subscriber."""
         return self.__wrapped__.id
 
-    close = waits(subscriber.Subscription.close)
+    def close(self) -> None:
+        """Unsubscribe; see `pgcomm.Subscription.close`."""
+        self.__wrapped__.close().wait()
 
     def __iter__(self) -> "Subscription":
         return self
@@ -73,5 +92,48 @@ class Subscription(Closing[subscriber.Subscription]):
         return Update(next(iterate(self.__wrapped__)))
 
 
-publish = opens(publisher.publish, Publisher)
-subscribe = opens(subscriber.subscribe, Subscription)
+def publish(
+    url: str | None = None,
+    *,
+    job: str | None = None,
+    name: str = "weights",
+    group: Group | None = None,
+    keep: int = 0,
+    token: str | None = None,
+    timeout: float = settings.TIMEOUT,
+    liveness: float = settings.LIVENESS,
+) -> Publisher:
+    """Become the publisher of `name`; see `pgcomm.publish`."""
+    inner = None if group is None else unwrap(group, "publish")
+    opening = publisher.publish(
+        url, job=job, name=name, group=inner, keep=keep, token=token, timeout=timeout, liveness=liveness
+    )
+    return Publisher(opening.wait())
+
+
+def subscribe(
+    url: str | None = None,
+    *,
+    job: str | None = None,
+    name: str = "weights",
+    id: str | None = None,
+    group: Group | None = None,
+    like: Any = None,
+    token: str | None = None,
+    timeout: float = settings.TIMEOUT,
+    liveness: float = settings.LIVENESS,
+) -> Subscription:
+    """Subscribe to `name`; see `pgcomm.subscribe`."""
+    inner = None if group is None else unwrap(group, "subscribe")
+    opening = subscriber.subscribe(
+        url,
+        job=job,
+        name=name,
+        id=id,
+        group=inner,
+        like=like,
+        token=token,
+        timeout=timeout,
+        liveness=liveness,
+    )
+    return Subscription(opening.wait())

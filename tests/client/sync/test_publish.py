@@ -84,14 +84,15 @@ async def publisher(url, job):
         yield opened
 
 
-async def test_subscribers_come_and_go_and_their_group_is_reused(publisher, subscriber):
+async def test_subscribers_come_and_go_and_their_feeds_are_reused(publisher, subscriber):
     assert await publisher.push(dict(layers(1))) == (1, [], {})
     first = subscriber("a/b é")
     assert await publisher.subscribers() == {"a/b é": None}
     assert await publisher.push(dict(layers(2))) == (2, ["a/b é"], {})
-    group = publisher._audience.group
+    (peer,) = publisher._station.audience.peers.values()
+    feed = peer.feed
     assert await publisher.push(layers(7), version=7) == (7, ["a/b é"], {})
-    assert publisher._audience.group is group
+    assert peer.feed is feed
 
     waiting = publisher.subscribers(at_least=2)
     with pytest.raises(pgcomm.StoreTimeout, match="has 1 of 2 subscribers"):
@@ -137,7 +138,9 @@ async def test_a_slow_subscriber_is_dropped_and_comes_back(publisher, subscriber
     assert (report.delivered, list(report.failed)) == (["a", "c"], ["b"])
     assert isinstance(report.failed["b"], pgcomm.GroupTimeout)
     if mishap != "dawdle":  # while it is stuck, it delays no further push
-        assert await publisher.push(dict(layers(2)), timeout=1000) == (2, ["a", "c"], {})
+        report = await publisher.push(dict(layers(2)), timeout=1000)
+        assert (report.delivered, list(report.failed)) == (["a", "c"], ["b"])
+        assert await publisher.subscribers() == {"a": 2, "b": None, "c": 2}
         assert [before.hear(), behind.hear()] == [1, 1]
         slow.tell() if mishap == "late" else slow.signal(signal.SIGCONT)
     assert isinstance(slow.hear(), pgcomm.GroupError)
@@ -248,8 +251,8 @@ async def test_subscribers_outlive_a_trainer_that_dies_halfway(url, job, spawn):
     assert (copying.hear(), in_place.hear()) == ((1, False), (None, True))
 
     async with pgcomm.publish(url, job=job) as successor:
-        assert await successor.subscribers() == {"False": 1, "True": 1}
-        assert await successor.push(dict(layers(3)), 3) == (3, ["False", "True"], {})
+        assert await successor.subscribers() == {"False": 1, "True": None}
+        assert await successor.push(dict(layers(3))) == (3, ["False", "True"], {})
     assert (copying.hear(), in_place.hear()) == (3, 3)
 
 
@@ -370,4 +373,4 @@ async def test_misuse_is_named_and_closing_leaves_nothing(url, job):
     with pytest.raises(pgcomm.Error, match="closed"):
         await publisher.push({})
     async with pgcomm.connect(url, job=job) as store:
-        assert await store.keys() == []
+        assert await store.keys() == ["pgcomm/weights/weights/highest"]

@@ -1,216 +1,166 @@
-"""The publisher's dealings with the board: who listens, who is dropped, and which group carries a push.
-
-Its coroutines run on the background thread.
-"""
+"""One rank of the publisher among its subscribers: who they are, and what they hold and are offered."""
 
 import asyncio
 import contextlib
-import math
-import os
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from time import monotonic
 from typing import Any
 
 from pgcomm._api.group import Group
-from pgcomm._base.errors import Error, GroupError, GroupTimeout, PeerError, StoreTimeout, TransportError
+from pgcomm._base.errors import Error, GroupError, StoreTimeout, restate
 from pgcomm._control.store import Store
 from pgcomm._runtime import objects
-from pgcomm._sync.weights.board import Board, Offer, id_of, leave, read_receipt, unless
+from pgcomm._sync.weights.board import Board, Card
+from pgcomm._sync.weights.chains import Chains
+from pgcomm._sync.weights.feed import PATIENCE, maintain
+from pgcomm._sync.weights.messages import Query, Route
+from pgcomm._sync.weights.peer import Peer
+from pgcomm._sync.weights.shelf import Release, Shelf
+from pgcomm._sync.weights.tasks import Signal, Tasks, cancel
 from pgproto.text import duration
 
-ROLL_CALL = 2.0  # for a suspect to show that it was only held up by another
-
-
-@dataclass(slots=True)
-class Delivery:
-    """The state of one push. Subscribers go by their keys."""
-
-    version: Any
-    timeout: float
-    id: str = field(default_factory=lambda: os.urandom(8).hex())
-    begun: bool = False
-    members: list[str] = field(default_factory=list)  # those that it is still on its way to
-    suspects: dict[str, GroupError] = field(default_factory=dict)
-    delivered: list[str] = field(default_factory=list)
-    failed: dict[str, GroupError] = field(default_factory=dict)
+SMALLEST_RELAYED = 2**20
 
 
 class Audience:
-    def __init__(self, board: Board, seat: Group, store: Store) -> None:
-        self.board = board
-        self.group: Group | None = None
-        self.delivery: Delivery | None = None
-        self._closed = False
-        self._seat = seat
+    """The publisher has `size` ranks, and goes by `nonce`. Only its first rank makes offers."""
+
+    def __init__(
+        self, board: Board, store: Store, shelf: Shelf, via: Group, nonce: str, rank: int, size: int
+    ) -> None:
+        self.changed = Signal()
+        self.peers: dict[str, Peer] = {}  # by the keys of their cards
+        self.failure: Error | None = None
+        self.tasks = Tasks()
+        self._board = board
         self._store = store
-        self._group_name: str | None = None
-        self._roster: list[str] = []  # of the group, from rank 1
-        self._versions: dict[str, Any] = {}  # known here a moment before the subscribers' keys show them
+        self._shelf = shelf
+        self._via = via
+        self._nonce, self._rank, self._size = nonce, rank, size
+        self._prefix = board.key("subscribers", "")
+        self._keepers: dict[str, asyncio.Task[None]] = {}
+        self._chains: dict[int, Chains] = {}
+        self.tasks.start(self._follow())
 
-    @classmethod
-    async def open(cls, board: Board) -> "Audience":
-        seat, store = await board.claim("publisher"), None
-        try:
-            store = await board.connect()
-            await store.delete(board.offer_key)  # a dead publisher's
-        except BaseException:
-            await leave(store)
-            await leave(seat)
-            raise
-        return cls(board, seat, store)
+    def present(self) -> list[Peer]:
+        return [peer for peer in self.peers.values() if not peer.gone]
 
-    async def close(self) -> None:
-        self._closed = True
-        try:
-            await self.disband(None if self.delivery is None else Error("the publisher was closed"))
-            await leave(self._store)
-        finally:
-            await leave(self._seat)
+    async def catch_up(self) -> None:
+        """With all that subscribers had told the daemon before now."""
+        for key in await self._store.keys(self._prefix):
+            if key not in self.peers and (value := await self._store.peek(key)) is not None:
+                self._note(key, value)
+        for peer in self.present():
+            if (stuck := peer.stuck) is not None:
+                back = await self._store.peek(self._board.key("back", peer.card.id))
+                peer.stuck = None if back == b"%d" % stuck.push else peer.stuck
 
-    async def census(self, at_least: int, timeout: float) -> dict[str, Any]:
-        if self.delivery is None:
-            await self._bury()
-        prefix = self.board.subscriber_prefix()
-        changes = self._store.watch(prefix)
-        try:
-            found = await self._versions_by_id()
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(None if math.isinf(timeout) else timeout):
-                    while len(found) < at_least and (change := await anext(changes, None)):
-                        if (id_of(change.key) in found) == (change.value is None):
-                            found = await self._versions_by_id()
-        finally:
-            await changes.aclose()
-        if len(found) < at_least:
+    async def census(
+        self, at_least: int, pushes: range | None, version: bytes | None, timeout: float
+    ) -> dict[str, Any]:
+        """With a `version`, only those count that hold it or one of `pushes`. By default all must count."""
+
+        def counts(peer: Peer) -> bool:
+            held = peer.holding
+            return version is None or held.version == version or (held.held or 0) in (pushes or ())
+
+        def is_enough() -> bool:
+            present = self.present()
+            return sum(map(counts, present)) >= (at_least or len(present))
+
+        deadline = monotonic() + timeout
+        await self.catch_up()
+        while True:
+            await self.changed.until(lambda: self.failure or is_enough(), deadline - monotonic())
+            await self._hear_from_all()
+            if self.failure is not None:
+                raise restate(self.failure)
+            if is_enough() or monotonic() >= deadline:
+                break
+        found = {peer.card.id: _version_of(peer) for peer in self.present()}
+        if not is_enough():
+            holding = "" if version is None else f" with version {objects.decode(version)!r}"
             raise StoreTimeout(
-                f"{self.board.name!r} has {len(found)} of {at_least} subscribers "
-                f"after {duration(timeout)}: {sorted(found)[:20]}"
+                f"{self._board.name!r} has {sum(map(counts, self.present()))} of {at_least or len(found)} "
+                f"subscribers{holding} after {duration(timeout)}: {dict(sorted(found.items())[:20])}"
             )
+        for peer in self.peers.values():
+            peer.trouble = None if peer.gone else peer.trouble  # the caller has seen that
+        return dict(sorted(found.items()))
+
+    def troubles(self) -> dict[str, GroupError]:
+        """Those that no report has mentioned."""
+        found = {peer.card.id: peer.trouble for peer in self.peers.values() if peer.trouble is not None}
+        for peer in self.peers.values():
+            peer.trouble = None
         return found
 
-    async def _versions_by_id(self) -> dict[str, Any]:
-        keys = await self._store.keys(self.board.subscriber_prefix())
-        values = await asyncio.gather(*map(self._store.peek, keys))
-        return {
-            id_of(key): self._versions.get(key, read_receipt(value).version)
-            for key, value in zip(keys, values, strict=True)
-            if value is not None
-        }
+    def attend(self, peer: Peer) -> None:
+        """Give it what it is ready for."""
+        kept = self._shelf.keep > 0
+        release = self._shelf.newest if kept else peer.due
+        is_free = self._rank == 0 and peer.is_ready and peer.offered is None
+        if is_free and release is not None and (not kept or peer.wants(release)):
+            peer.offer(release, kept, self._is_relayed(peer, release))
+        peer.tell_batches()
+        self.changed.notify()
 
-    async def _begin(self, delivery: Delivery) -> None:
-        """Find out whom the push is for, and whether this process is still the publisher."""
-        delivery.begun = True
-        listing = self._store.keys(self.board.subscriber_prefix())
-        _, delivery.members = await asyncio.gather(self._seat.members(), listing)
-        if delivery.members != self._roster:
-            await self._bury()
-            await self.disband()
+    async def close(self) -> None:
+        self.failure = self.failure or Error("this publisher is closed")
+        self.changed.notify()
+        await self.tasks.stop()
 
-    async def convene(self, delivery: Delivery) -> Group | None:
-        """Offer the push until all who are left are in one group. None if nobody is."""
-        if not delivery.begun:
-            await self._begin(delivery)
-        while delivery.members:
-            if self.group is None:
-                self._group_name, self._roster = f"push {os.urandom(4).hex()}", list(delivery.members)
-            await self._post(delivery, self._group_name)
-            self.group = self.group or await self._form(delivery)
-            if self.group is not None:
-                return self.group
-        return None
+    def _is_relayed(self, peer: Peer, release: Release) -> bool:
+        manifest, last = release.instalments[0]
+        if not peer.is_far or (last and manifest.nbytes < SMALLEST_RELAYED):
+            return False
+        return peer.card.size > 1 or any(other is not peer and other.is_far for other in self.present())
 
-    async def _form(self, delivery: Delivery) -> Group | None:
-        assert self._group_name is not None
-        suspected = any(key in delivery.suspects for key in delivery.members)
-        timeout = min(delivery.timeout, ROLL_CALL) if suspected else delivery.timeout
-        joining = self.board.join(self._group_name, 0, len(self._roster) + 1, timeout)
+    def _route(self, peer: Peer, rank: int, query: Query) -> None:
+        self._chains = {push: each for push, each in self._chains.items() if push in self._shelf.releases}
+        if (release := peer.offered) is None or release.push != query.push:
+            assert peer.feed is not None
+            peer.feed.tell(Route(query.push, None, None, 0), peer.feed.peers[rank])
+            return
+        if query.push not in self._chains:
+            self._chains[query.push] = Chains(release, self._shelf.keep > 0, self.present, self.changed)
+        if self._chains[query.push].add(peer, rank, query):
+            self.tasks.start(self._chains[query.push].form())
+
+    async def _hear_from_all(self) -> None:
+        """One without a feed may be dead, or may hold something else than it last said."""
+
+        def silent() -> list[Peer]:
+            return [peer for peer in self.present() if not peer.is_ready]
+
+        latest = max((peer.lost_at for peer in silent()), default=0.0)
+        await self.changed.until(lambda: not silent(), latest + PATIENCE - monotonic())
+
+    async def _follow(self) -> None:
+        watch = self._store.watch(self._prefix)
         try:
-            group = await unless(self._notice_leavers(delivery), joining)
-        except GroupTimeout as error:
-            absent = self._keys_of(error.ranks)
-            if suspected:  # the others had less time than they are owed
-                absent = [key for key in absent if key in delivery.suspects]
-            for key in absent if absent or suspected else self._roster:
-                await self._drop(key, delivery.suspects.get(key, error))
-            delivery.suspects.clear()
-            return None
-        if group is not None and delivery.members != self._roster:
-            await self._post(delivery, None)
-            await leave(group)
-            return None
-        return group
+            async with contextlib.aclosing(watch):
+                async for key, value in watch:
+                    self._note(key, value)
+        except Error as error:
+            self.failure = error
+            self.changed.notify()
 
-    async def _notice_leavers(self, delivery: Delivery) -> None:
-        """Ends when a member will not come: it has gone, or it had the whole push before a group failed."""
-        prefix = self.board.subscriber_prefix()
-        changes = self._store.watch(prefix)
-        try:
-            present = set(await self._store.keys(prefix))
-            news: dict[str, bytes | None] = {key: None for key in delivery.members if key not in present}
-            while not news:
-                key, value = await anext(changes)
-                if key in self._roster and (value is None or read_receipt(value).push == delivery.id):
-                    news[key] = value
-        finally:
-            await changes.aclose()
-        for key, value in news.items():
-            delivery.members.remove(key)
-            if value is None:
-                delivery.failed[key] = PeerError(f"subscriber {id_of(key)!r} left, or passed the update over")
-            else:
-                delivery.delivered.append(key)
-        await self._post(delivery, None)  # first, so that nobody takes the end of the join for our death
+    def _note(self, key: str, value: bytes | None) -> None:
+        if value is None and key in self.peers:
+            self.peers.pop(key).vanished()
+            cancel(self._keepers.pop(key))
+        elif value is not None and key not in self.peers and self.failure is None:
+            card, size = Card.decoded(value), self._size
+            peer = self.peers[key] = Peer(card, self._shelf, self.attend, self._route)
+            name, ranks = f"feed {self._nonce} {card.nonce}", range(size, size + card.size)
+            self._keepers[key] = self.tasks.start(
+                maintain(
+                    self._board, name, self._rank, ranks, ranks.stop, card, self._via, peer, self.changed
+                )
+            )
+            self.changed.notify()
 
-    async def recover(self, delivery: Delivery, error: GroupError, progressed: bool) -> None:
-        """The group has failed: drop those who are sure to be at fault.
 
-        A timeout also names those who were only waiting behind a frozen rank, and a broken link has two ends.
-        So they are suspects at first, and are dropped if they miss the roll call or are named again.
-        """
-        named = self._keys_of(error.ends if isinstance(error, TransportError) else error.ranks)
-        if not named and not progressed:
-            named = self._roster
-        guilty = named if isinstance(error, PeerError) else [key for key in named if key in delivery.suspects]
-        delivery.suspects = {} if guilty else delivery.suspects | dict.fromkeys(named, error)
-        for key in guilty:
-            await self._drop(key, error)
-        await self.disband()
-
-    def conclude(self, delivery: Delivery) -> None:
-        """From any thread, when a push has ended in any way."""
-        known = {key: self._versions[key] for key in self._roster if key in self._versions}
-        self._versions = known | dict.fromkeys(delivery.delivered, delivery.version)
-        self.delivery = None
-        resting = Offer(None, self._group_name, [])
-        if not self._closed:
-            self._store.set(self.board.offer_key, objects.encode(resting), ephemeral=True)
-
-    async def disband(self, error: BaseException | None = None) -> None:
-        group, self.group, self._group_name = self.group, None, None
-        await leave(group, error)
-
-    async def _bury(self) -> None:
-        """A subscriber's key outlives it by `liveness`, but its group knows of its death at once."""
-        group, roster = self.group, self._roster
-        try:
-            if group is not None:
-                await group.members()
-        except GroupError as error:
-            for rank in filter(None, error.ranks):
-                await self._drop(roster[rank - 1], error)
-            if self.group is group and self.delivery is None:
-                await self.disband()
-
-    async def _drop(self, key: str, error: GroupError) -> None:
-        """If it lives, it puts its key back once it is ready for an update. So it delays only one push."""
-        if self.delivery is not None and key in self.delivery.members:
-            self.delivery.members.remove(key)
-            self.delivery.failed[key] = error
-        await self._store.delete(key)
-
-    def _keys_of(self, ranks: Sequence[int]) -> list[str]:
-        return [self._roster[rank - 1] for rank in ranks if rank]
-
-    async def _post(self, delivery: Delivery, group: str | None) -> None:
-        offer = Offer(delivery.id, group, delivery.members, delivery.version, delivery.timeout)
-        await self._store.set(self.board.offer_key, objects.encode(offer), ephemeral=True)
+def _version_of(peer: Peer) -> Any:
+    version = peer.holding.version
+    return None if version is None else objects.decode(version)

@@ -1,17 +1,17 @@
-"""Where a publisher and its subscribers meet: a few keys in the job's store.
+"""Where a publisher and its subscribers find each other: a few keys in the job's store.
 
-Each subscriber keeps an ephemeral key. For a push, the publisher posts an offer that lists those keys and
-names a group, in which it is rank 0 and they follow in that order. When the group fails, the publisher
-deletes the keys of those at fault, and offers the same push again with a new group.
+Each of them posts a card. The publisher and a subscriber that see each other's cards join a group of their
+own, a `feed`, which carries all else.
 """
 
-import asyncio
 import contextlib
-from collections.abc import Awaitable
+import dataclasses
+import os
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypeVar
-from urllib.parse import quote, unquote
+from typing import NamedTuple
+from urllib.parse import quote
 
+from pgcomm._api.channel import scope_of
 from pgcomm._api.group import Group
 from pgcomm._api.join import join
 from pgcomm._base import settings
@@ -20,34 +20,21 @@ from pgcomm._base.settings import seconds, text
 from pgcomm._control.store import Store, connect
 from pgcomm._runtime import objects
 from pgcomm._runtime.background import Opening
-from pgcomm._sync.procedure import describe
-
-T = TypeVar("T")
+from pgproto import messages as m
 
 LONGEST_NAME = 80
 
 
-class Offer(NamedTuple):
-    push: str | None  # None between pushes
-    group: str | None  # None while the publisher chooses the next
-    roster: list[str]
-    version: Any = None
-    timeout: float = 0.0
+class Card(NamedTuple):
+    id: str
+    nonce: str  # tells it from an earlier one with that id
+    size: int  # its number of ranks
+    endpoint: m.Endpoint  # of its first rank, where a knock shows whether it lives
 
-
-class Receipt(NamedTuple):
-    """The value of a subscriber's key: the last push that it received."""
-
-    push: str | None = None
-    version: Any = None
-
-
-def read_offer(value: bytes | None) -> Offer:
-    return Offer(None, None, []) if value is None else Offer(*objects.decode(value))
-
-
-def read_receipt(value: bytes) -> Receipt:
-    return Receipt(*objects.decode(value))
+    @classmethod
+    def decoded(cls, value: bytes) -> "Card":
+        id, nonce, size, endpoint = objects.decode(value)
+        return cls(id, nonce, size, m.Endpoint(*endpoint))
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,14 +53,9 @@ class Board:
         target = settings.target(url, job, token, liveness)
         return cls(url, target.job, short(name, "name"), seconds(timeout, "timeout"), target.liveness, token)
 
-    @property
-    def offer_key(self) -> str:
-        return f"pgcomm/weights/{quote(self.name, safe='')}/offer"
-
-    def subscriber_prefix(self, subscriber: str | None = None) -> str:
-        """Of one subscriber's keys, or of everybody's."""
-        everybody = f"pgcomm/weights/{quote(self.name, safe='')}/subscribers/"
-        return everybody if subscriber is None else f"{everybody}{quote(subscriber, safe='')}/"
+    def key(self, *parts: str) -> str:
+        """End with "" for a prefix."""
+        return "/".join(["pgcomm/weights", *(quote(part, safe="") for part in (self.name, *parts))])
 
     def connect(self) -> Opening[Store]:
         return connect(self.url, job=self.job, token=self.token, timeout=self.timeout, liveness=self.liveness)
@@ -100,8 +82,17 @@ class Board:
             raise restate(error, f"{self.name!r} has a {role} already") from None
 
 
-def id_of(key: str) -> str:
-    return unquote(key.split("/")[-2])
+async def post_card(store: Store, prefix: str, seat: Group, id: str, nonce: str, size: int) -> str:
+    """In the place of any under `prefix`, since `seat` shows that their owners are gone. Gives its key."""
+    for stale in await store.keys(prefix):
+        await store.delete(stale)
+    key, endpoint = prefix + new_nonce(), dataclasses.astuple(scope_of(seat).generation.endpoint)
+    await store.set(key, objects.encode([id, nonce, size, endpoint]), ephemeral=True)
+    return key
+
+
+def new_nonce() -> str:
+    return os.urandom(6).hex()
 
 
 def short(value: object, name: str) -> str:
@@ -110,25 +101,14 @@ def short(value: object, name: str) -> str:
     return checked
 
 
-async def leave(opened: Group | Store | None, error: BaseException | None = None) -> None:
-    """Close something whose failure, if any, has been dealt with. A group's peers are told of `error`."""
-    if isinstance(opened, Group) and error is not None:
-        opened.abort(describe(error))
+def checked_group(group: object) -> Group | None:
+    if group is not None and not isinstance(group, Group):
+        raise TypeError(f"group must be a group from pgcomm.join, not {type(group)}")
+    return group
+
+
+async def leave(opened: Group | Store | None) -> None:
+    """Close something whose failure, if any, has been dealt with."""
     if opened is not None:
         with contextlib.suppress(Error):
             await opened.close()
-
-
-async def unless(alarm: Awaitable[object], wanted: Awaitable[T]) -> T | None:
-    """The outcome of `wanted`, or None if `alarm` ends first. Either one's error is raised."""
-    ringing, working = asyncio.ensure_future(alarm), asyncio.ensure_future(wanted)
-    try:
-        await asyncio.wait([ringing, working], return_when=asyncio.FIRST_COMPLETED)
-    finally:
-        ringing.cancel()
-        working.cancel()
-        await asyncio.gather(ringing, working, return_exceptions=True)
-    if not working.cancelled():
-        return working.result()
-    ringing.result()
-    return None

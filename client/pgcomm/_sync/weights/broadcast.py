@@ -1,5 +1,6 @@
 """A model's arrays, from one rank of a group to the others."""
 
+from collections import deque
 from collections.abc import Awaitable, Callable, Coroutine, Iterable, Mapping, MutableMapping
 from typing import Any
 
@@ -7,14 +8,21 @@ from pgcomm._api import arguments
 from pgcomm._api.channel import scope_of
 from pgcomm._api.group import Group
 from pgcomm._base.arrays import Array
+from pgcomm._base.errors import Error
+from pgcomm._runtime.work import Work
 from pgcomm._sync import memory, nested
-from pgcomm._sync.procedure import Collective, all_or_none, checking_arguments
-from pgcomm._sync.weights.batches import whole_batch
-from pgcomm._sync.weights.destination import Destination, Misfit
-from pgcomm._sync.weights.flow import Flow, Inflow, Meter, Outflow, Progress
+from pgcomm._sync.procedure import Collective, Turns, all_or_none, checking_arguments, label, settle
+from pgcomm._sync.weights.blocks import Blocks
+from pgcomm._sync.weights.destination import Destination, Named
 from pgcomm._sync.weights.manifest import Manifest, decode
+from pgcomm._sync.weights.meter import Meter, Progress
+from pgcomm._sync.weights.packing import Packing, lay_out
+from pgcomm._sync.weights.plan import Misfit, Parcel, Plan, pieces_in, plan_for
+from pgcomm._sync.weights.shards import as_shard
 
 State = Mapping[str, Any] | Iterable[tuple[str, Any]]
+
+UNDER_WAY = 3  # parcels
 
 
 def broadcast_state(
@@ -46,12 +54,16 @@ def broadcast_state(
         pairs, outline = state, None
         if isinstance(state, Mapping) and nested.is_nested(state):
             pairs, outline = nested.flatten(state)
-        arrays = None if pairs is None else memory.inspect_all(pairs, "state", writable=root != group.rank)
-        transfer = _Transfer(group, root, Meter(progress))
-        if arrays is not None and root == group.rank:
-            return Collective(transfer.run(transfer.send, arrays, outline and outline.encoded()))
         model = None if like is None else memory.inspect("like", like)
-        return Collective(transfer.run(transfer.receive, state, arrays, model))
+        named = None if pairs is None else memory.pairs_of(pairs, "state")
+        transfer = _Transfer(group, root, Meter(progress))
+        if root == group.rank:
+            return Collective(transfer.run(named, transfer.send, outline and outline.encoded()))
+        return Collective(transfer.run(named, transfer.receive, state, model))
+
+
+class _Refusal(Error):
+    """Carries a bad argument past `all_or_none`: the group goes on, as after any refused call."""
 
 
 class _Transfer:
@@ -59,59 +71,118 @@ class _Transfer:
         self._group = group
         self._root = root
         self._meter = meter
-        self._flow: Flow | None = None
+        self._blocks = Blocks("state", writable=root != group.rank)
+        self._under_way: deque[tuple[Work[Any], Parcel, Packing]] = deque()
 
-    async def run(self, end: Callable[..., Awaitable[dict[str, Any]]], *given: Any) -> dict[str, Any]:
+    async def run(
+        self, named: Iterable[Named] | None, end: Callable[..., Awaitable[dict[str, Any]]], *given: Any
+    ) -> dict[str, Any]:
         try:
             with all_or_none(self._group, "broadcast_state"):
+                await self._inspect(named or ())
                 return await end(*given)
         except GeneratorExit:
             raise
+        except _Refusal as refusal:
+            assert refusal.__cause__ is not None
+            with checking_arguments(self._group):
+                raise refusal.__cause__ from None
         except BaseException:
-            if self._flow is not None:
-                await self._flow.release()
+            await settle([work for work, _, _ in self._under_way])
             raise
 
-    async def send(self, arrays: dict[str, Array], outline: bytes | None) -> dict[str, Any]:
-        manifest, views, _ = whole_batch(arrays)
-        await self._group.broadcast_object((manifest.encoded, outline), self._root, label="broadcast_state")
-        await self._agree(manifest, None)
-        flow = self._flow = Outflow(manifest, views, self._meter)
-        await flow.attach(self._group, self._root)
-        await flow.complete()
-        sent = {name: array.original for name, array in arrays.items()}
+    async def send(self, outline: bytes | None) -> dict[str, Any]:
+        encoded = self._blocks.encoded()
+        await self._group.broadcast_object((encoded, outline), self._root, label="broadcast_state")
+        plan = await plan_for(await decode(encoded), None)
+        await self._agree(None)
+        await self._move(plan, None)
+        await self._agree(None)
+        sent = self._blocks.given
         return sent if outline is None else nested.Outline.decoded(outline).filled(sent)
 
-    async def receive(self, own: Any, arrays: dict[str, Array] | None, like: Array | None) -> dict[str, Any]:
+    async def receive(self, own: Any, like: Array | None) -> dict[str, Any]:
         encoded, outline = await self._group.broadcast_object(None, self._root, label="broadcast_state")
-        manifest = decode(encoded)
+        manifest = await decode(encoded)
         if outline is not None:
-            outline, arrays = nested.Outline.decoded(outline), dict(arrays or {})
-            entries = {entry.name: entry for entry in manifest.entries}
-            for name, tensor in outline.vacant_in(own):
-                entry = entries[name]
-                model = like or nested.model_for(tensor, entry.device, arrays.values())
-                arrays[name] = memory.new(model, entry.dtype, entry.shape, entry.order)
-        destination = Destination(arrays, like)
-        await self._agree(manifest, destination.admit(manifest, last=True))
-        flow = self._flow = Inflow(manifest, destination, self._meter)
-        await flow.attach(self._group, self._root)
+            outline = nested.Outline.decoded(outline)
+            self._add_new(manifest, outline.vacant_in(own), like)
+        destination = Destination(None if own is None and outline is None else self._blocks, like)
         state: dict[str, Any] = {}
-        while arrived := await flow.take():
-            state.update(arrived)
-        await flow.complete()
+        misfit = None
+        try:
+            plan = await destination.admit(manifest)
+        except Misfit as error:
+            misfit = error
+        await self._agree(misfit)
+        await self._move(plan, destination)
+        await destination.hand_over(len(plan.parcels), state)
+        try:
+            await destination.verify()
+        except Misfit as error:
+            misfit = error
+        await self._agree(misfit)
         if outline is not None:
             state = outline.filled(state)
             if isinstance(own, MutableMapping):
                 own.update(state)
         return state
 
-    async def _agree(self, manifest: Manifest, misfit: Misfit | None) -> None:
-        self._meter.total = manifest.nbytes
-        answers = await self._group.all_gather_object(misfit, label="broadcast_state")
-        misfits = [answer and Misfit(*answer) for answer in answers]
-        if first := next(filter(None, misfits), None):
-            ours = misfit.here if misfit and misfit[:2] == first[:2] else first.sent
-            await scope_of(self._group).dispatcher.disagree(
-                f"{first.name!r} in broadcast_state", first.field, ours
+    async def _inspect(self, named: Iterable[Named]) -> None:
+        turns = Turns()
+        try:
+            for name, value in named:
+                if as_shard(name, value):
+                    raise TypeError(
+                        f"{name!r} is a shard, and broadcast_state takes whole arrays: "
+                        "use publish and subscribe with group=, or a DTensor's full_tensor()"
+                    )
+                self._blocks.add(name, value)
+                if turns.over():
+                    await turns.next()
+        except (TypeError, ValueError) as error:
+            raise _Refusal("") from error
+
+    def _add_new(self, manifest: Manifest, vacant: Iterable[tuple[str, bool]], like: Array | None) -> None:
+        own = [self._blocks.array(name) for name in self._blocks.given]
+        for name, tensor in vacant:
+            form = manifest.entries[name].form
+            model = like or nested.model_for(tensor, form.device, own)
+            self._blocks.add(name, memory.new(model, form.dtype, form.shape, form.order).original)
+
+    async def _move(self, plan: Plan, destination: Destination | None) -> None:
+        self._meter.total, under_way, done = plan.nbytes, self._under_way, 0
+        coming = deque(plan.parcels)
+        while coming or under_way:
+            if coming and len(under_way) < UNDER_WAY:
+                parcel = coming.popleft()
+                if destination is None:
+                    packing = lay_out(
+                        parcel.device, [self._blocks.view(*each) for each in pieces_in(parcel.pieces)]
+                    )
+                    await packing.pack()
+                else:
+                    packing = destination.packing_for(parcel, destination.views_for(parcel))
+                under_way.append((self._broadcast(parcel, packing), parcel, packing))
+                continue
+            work, parcel, packing = under_way[0]
+            await work
+            under_way.popleft()
+            if destination is not None:
+                await destination.unpack(parcel, packing)
+            self._meter.tell(done := done + parcel.nbytes)
+
+    def _broadcast(self, parcel: Parcel, packing: Packing) -> Work[Any]:
+        title, first = label(parcel.targets[0][0]), packing.buffers[0]
+        if parcel.device == "cpu":
+            return self._group.broadcast_many(
+                [each.data for each in packing.buffers], self._root, label=title
             )
+        return self._group.broadcast(first.data, self._root, label=title, stream=first.stream)
+
+    async def _agree(self, misfit: Misfit | None) -> None:
+        answers = await self._group.all_gather_object(misfit and misfit.args, label="broadcast_state")
+        if first := next(filter(None, answers), None):
+            name, field, sent, _ = first
+            ours = misfit.args[3] if misfit and misfit.args[:2] == (name, field) else sent
+            await scope_of(self._group).dispatcher.disagree(f"{name!r} in broadcast_state", field, ours)

@@ -1,114 +1,185 @@
 """Where received arrays go: into the caller's own, or into new ones."""
 
+import os
 from collections import Counter
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
-from pgcomm._base.arrays import Array
+import numpy as np
+
+from pgcomm._base.arrays import Array, address_of
 from pgcomm._base.overlap import any_overlap
 from pgcomm._sync import memory
 from pgcomm._sync.memory import View
-from pgcomm._sync.weights.manifest import Entry, Manifest, manifest_of, ties
+from pgcomm._sync.procedure import Turns
+from pgcomm._sync.weights.blocks import Blocks
+from pgcomm._sync.weights.manifest import Manifest, decode
+from pgcomm._sync.weights.packing import Packing, lay_out
+from pgcomm._sync.weights.plan import Misfit, Parcel, Plan, index_of, plan_for
+
+Named = tuple[str, Any]
 
 
-class Misfit(NamedTuple):
-    """Why an array cannot be received."""
+class Footprint:
+    """The addresses that some arrays span. It does not keep them alive."""
 
-    name: str
-    field: str
-    sent: str
-    here: str
+    def __init__(self, bounds: list[int]) -> None:
+        spans = np.array(bounds, np.int64).reshape(-1, 2)
+        self._positions = np.argsort(spans[:, 0])
+        self._positions = self._positions[(spans[:, 0] < spans[:, 1])[self._positions]]
+        self._starts, self._ends = spans[self._positions].T
+        self._reaches = np.maximum.accumulate(self._ends)
+
+    def touches(self, other: "Footprint") -> bool:
+        before = np.searchsorted(self._starts, other._ends)  # how many of ours start before each ends
+        return bool((self._reaches[before[before > 0] - 1] > other._starts[before > 0]).any())
+
+    def clusters(self) -> list[list[int]]:
+        """The positions of the arrays whose spans overlap, directly or not."""
+        joined = np.concatenate(([False], self._starts[1:] < self._reaches[:-1], [False]))
+        edges = np.flatnonzero(joined[1:] != joined[:-1]).reshape(-1, 2)
+        return [self._positions[first : last + 1].tolist() for first, last in edges]
 
 
 class Destination:
-    def __init__(self, into: dict[str, Array] | None, like: Array | None) -> None:
+    """`into` is None for new arrays like `like`. Unless it is `strict`, unmatched names are left out."""
+
+    def __init__(self, into: Blocks | None, like: Array | None, strict: bool = True) -> None:
         self.in_place = into is not None
         self.touched = False
+        self._into = into
         self._like = like
-        self._arrays = dict(into or {})
-        self._expected = dict.fromkeys(self._arrays)
-        self._tied = ties(self._arrays)
-        # Such as a flat buffer and views of it. Those must be written one by one.
-        self.overlapping = any_overlap(
-            [
-                each.data
-                for name, each in self._arrays.items()
-                if each.device == "cpu" and name not in self._tied
-            ]
-        )
-        self._twins_to_come: Counter[str] = Counter()
-        candidates = [like] if into is None else self._arrays.values()
-        self.some_gpu_array = next((each for each in candidates if each and each.device != "cpu"), None)
+        self._strict = strict
+        self._new: dict[str, View] = {}
+        self._bounds = [] if into is None else into.bounds
+        self._footprint: Footprint | None = None
+        self._wanted: Manifest | None = None
+        self._plans: list[Plan] = []
+        self._shared: set[str] = set()  # the arrays whose memory may be written under another name too
+        self._written: list[tuple[str, View, int]] = []  # parts of those, with the checksums they should have
+        self._seed = int.from_bytes(os.urandom(8))
 
-    def admit(self, manifest: Manifest, last: bool, whole: bool = True) -> Misfit | None:
-        """Check a batch before any of it is written. Only a `whole` state shows its ties."""
-        entries = manifest.entries
-        if whole and self.in_place and manifest_of(self._arrays, self._tied).encoded == manifest.encoded:
-            return None
-        misfits = map(self._misfit_in_place, entries) if self.in_place else self._misfits_of_new(entries)
-        if misfit := next(filter(None, misfits), None):
-            return misfit
-        # A stream sends each of two tied arrays.
-        self.overlapping |= bool(self._tied) and not whole
-        for entry in entries:
-            self._expected.pop(entry.name, None)
-        if last and self._expected:
-            return Misfit(next(iter(self._expected)), "presence", "absent", "present")
-        self._twins_to_come.update(entry.tied_to for entry in entries if entry.tied_to is not None)
-        return self._misfit_of_ties(entries) if self.in_place and whole else None
+    @property
+    def footprint(self) -> Footprint:
+        """Of new arrays, ask only when all have come."""
+        self._footprint = self._footprint or Footprint(self._bounds)
+        return self._footprint
 
-    def array_for(self, entry: Entry) -> Array:
+    async def admit(self, manifest: Manifest, ties_known: bool = True, last: bool = True) -> Plan:
+        """Check a batch before any of it is written, and go on to it. Raises Misfit."""
+        if self._into is None:
+            self._check_new(manifest)
+        elif self._wanted is None:
+            self._wanted = await decode(self._into.encoded())
+            await self._find_shared(self._into, ties_known)
+        plan = await plan_for(manifest, self._wanted, ties_known)
+        self._plans.append(plan)
+        if self._wanted is not None and self._strict:
+            if len(plan.arrivals) < len(manifest.entries):
+                extra = next(name for name in manifest.entries if name not in plan.arrivals)
+                raise Misfit(extra, "presence", "present", "absent")
+            if last and sum(len(each.arrivals) for each in self._plans) < len(self._wanted.entries):
+                sent = {name for each in self._plans for name in each.arrivals}
+                raise Misfit(
+                    next(name for name in self._wanted.entries if name not in sent),
+                    "presence",
+                    "absent",
+                    "present",
+                )
+        self._manifest, self._plan, self._twins_to_come = manifest, plan, Counter(plan.twins.values())
+        self._to_hand_over = iter(plan.arrivals.items())
+        self._next = next(self._to_hand_over, None)
+        return plan
+
+    def views_for(self, parcel: Parcel) -> list[View]:
         self.touched = True
-        if entry.name not in self._arrays:
-            self._arrays[entry.name] = memory.new(self._like, entry.dtype, entry.shape, entry.order)
-        return self._arrays[entry.name]
+        return [
+            self._view(name).transposed(order).part(index_of(ranges))
+            for name, order, ranges in parcel.targets
+        ]
 
-    async def hand_over(self, entry: Entry) -> Any:
-        """The caller's form of an array that has arrived. A new one is forgotten as soon as it can be."""
-        if self.in_place:
-            array = self._arrays[entry.name]
-            if entry.tied_to is not None and not ties({"": self._arrays[entry.tied_to], "twin": array}):
-                await memory.copy_in_turns([(View.of(array), View.of(self._arrays[entry.tied_to]))])
-            return array.original
-        if entry.tied_to is None:
-            name, array = entry.name, self.array_for(entry)
-        else:
-            name, array = entry.tied_to, self._arrays[entry.tied_to]
-            self._twins_to_come[name] -= 1
-        if not self._twins_to_come[name]:
-            del self._arrays[name]
+    def can_patch(self, parcel: Parcel, views: list[View]) -> bool:
+        return not self._shared_in(parcel) and all(
+            view.owner.device == "cpu" and view.is_plain() and view.lies_in_rows() for view in views
+        )
+
+    def packing_for(self, parcel: Parcel, views: list[View]) -> Packing:
+        return lay_out(parcel.device, views, self._shared_in(parcel))
+
+    async def unpack(self, parcel: Parcel, packing: Packing) -> None:
+        for at in self._shared_in(parcel):
+            await self._note(parcel.targets[at][0], packing.views[at], packing.places[at])
+        await packing.unpack()
+
+    async def hand_over(self, landed: int, into: dict[str, Any]) -> None:
+        """Add the arrays that are whole after so many parcels. New ones are then forgotten."""
+        turns = Turns()
+        while self._next is not None and self._next[1] <= landed:
+            name = self._next[0]
+            first = self._plan.twins.get(name, name)
+            if self._into is None:
+                into[name] = self._hand_over_new(first, first != name)
+            else:
+                if first != name and self._into.tied.get(name, name) != self._into.tied.get(first, first):
+                    await self._copy_twin(name, first)
+                into[name] = self._into.given[name]
+            self._next = next(self._to_hand_over, None)
+            if turns.over():
+                await turns.next()
+
+    async def verify(self) -> None:
+        """Arrays that share memory here must have been sent with the same bits there. Raises Misfit."""
+        for name, view, checksum in self._written:
+            if await memory.checksum(view, self._seed) != checksum:
+                raise Misfit(name, "memory", "its own", "shared with another array, whose values differ")
+
+    def _view(self, name: str) -> View:
+        if self._into is not None:
+            return self._into.view(name)
+        if name not in self._new:
+            form = self._manifest.entries[name].form
+            with memory.following(self._like):
+                array = memory.new(self._like, form.dtype, form.shape, form.order)
+            address = address_of(array.extent())
+            self._new[name] = View.of(array)
+            self._bounds += address, address + array.data.nbytes
+        return self._new[name]
+
+    def _hand_over_new(self, first: str, as_twin: bool) -> Any:
+        array = self._view(first).owner
+        self._twins_to_come[first] -= as_twin
+        if not self._twins_to_come[first]:
+            del self._new[first], self._twins_to_come[first]
         return array.original if self._like is None else self._like.convert(array.original)
 
-    def _misfit_in_place(self, entry: Entry) -> Misfit | None:
-        array = self._arrays.get(entry.name)
-        if array is None:
-            return Misfit(entry.name, "presence", "present", "absent")
-        if array.data.shape != entry.shape:
-            return Misfit(entry.name, "shape", str(entry.shape), str(array.data.shape))
-        if (array.element.name, array.data.itemsize) != (entry.dtype, entry.itemsize):
-            return Misfit(entry.name, "dtype", entry.dtype, array.element.name)
-        source = self._arrays.get(entry.name if entry.tied_to is None else entry.tied_to, array)
-        if array.device == "cpu" and (entry.device != "cpu" or source.device != "cpu"):
-            return Misfit(entry.name, "device", "cuda", "cpu (GPU arrays are received into GPU arrays)")
-        return None
+    async def _copy_twin(self, name: str, first: str) -> None:
+        if name in self._shared:
+            await self._note(name, self._view(name), self._view(first))
+        await memory.copy_in_turns([(self._view(name), self._view(first))])
 
-    def _misfits_of_new(self, entries: Sequence[Entry]) -> list[Misfit | None]:
-        kinds = {(entry.dtype, entry.device): entry for entry in reversed(entries)}
-        return [self._misfit_of_new(entry) for entry in kinds.values()]
+    async def _note(self, name: str, view: View, source: View) -> None:
+        self._written.append((name, view, await memory.checksum(source, self._seed)))
 
-    def _misfit_of_new(self, entry: Entry) -> Misfit | None:
-        if entry.device != "cpu" and self.some_gpu_array is None:
-            return Misfit(entry.name, "device", entry.device, "cpu (pass a GPU array as like=)")
-        try:
-            memory.new(self._like, entry.dtype, (0,), (0,))
-        except (TypeError, ValueError) as error:
-            return Misfit(entry.name, "dtype", entry.dtype, f"impossible ({error})")
-        return None
+    def _shared_in(self, parcel: Parcel) -> set[int]:
+        targets = parcel.targets if self._shared else []
+        return {at for at, (name, _, _) in enumerate(targets) if name in self._shared}
 
-    def _misfit_of_ties(self, entries: Sequence[Entry]) -> Misfit | None:
-        """Two arrays that may differ cannot both be received into one."""
-        origins = {entry.name: entry.name if entry.tied_to is None else entry.tied_to for entry in entries}
-        for name, first in self._tied.items():
-            if origins[name] != origins[first]:
-                return Misfit(name, "memory", "its own", f"tied to {first!r}")
-        return None
+    async def _find_shared(self, into: Blocks, ties_known: bool) -> None:
+        """Such as a flat buffer and views of it, or tied arrays that a stream sends one by one."""
+        names, turns = list(into.given), Turns()
+        for positions in self.footprint.clusters():
+            cluster = [names[at] for at in positions]
+            apart = [name for name in cluster if not ties_known or name not in into.tied]
+            if any_overlap([into.array(name).extent() for name in apart]):
+                self._shared.update(cluster)
+            if turns.over():
+                await turns.next()
+
+    def _check_new(self, manifest: Manifest) -> None:
+        on_host = self._like is None or self._like.device == "cpu"
+        for (dtype, device), name in manifest.kinds.items():
+            if device != "cpu" and on_host:
+                raise Misfit(name, "device", device, "cpu (pass a GPU array as like=)")
+            try:
+                memory.new(self._like, dtype, (0,), (0,))
+            except (TypeError, ValueError) as error:
+                raise Misfit(name, "dtype", dtype, f"impossible ({error})") from None

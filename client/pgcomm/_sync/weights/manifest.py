@@ -1,146 +1,161 @@
-"""What a sender tells its receivers before any data, and the parcels that both sides derive from it."""
+"""What is known of a version before any data moves: its arrays, and who holds which block of each."""
 
 import functools
 import math
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+import threading
+from collections.abc import Hashable, Sequence
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import msgpack
+import numpy as np
 
-from pgcomm._base.arrays import Array, Element, Shape, address_of
-from pgcomm._sync import layout
-from pgcomm._sync.layout import Index, Order
+from pgcomm._base.arrays import Shape
+from pgcomm._sync.layout import Order
+from pgcomm._sync.procedure import Turns
 
-ALIGNMENT = 16  # of each array in a pack
-REMEMBERED = 16
-_LEAST_WEIGHT = 2**16  # what a tiny array counts as, so that handling one pack does not stall the loop
+T = TypeVar("T")
 
-
-class Limits(NamedTuple):
-    copy: int  # a stream's arrays are copied into batches of up to this; from half of it one ends its batch
-    pack: int  # small arrays go together up to this; from half of it an array goes alone
-    piece: int  # a large array is cut into pieces of this, which bounds any staging
-    window: int  # beyond two parcels, no more is started while this much is under way
+REMEMBERED = 8 * 2**20  # bytes of manifests
 
 
-LIMITS = {"cpu": Limits(2**20, 2**24, 2**25, 2**23), "cuda": Limits(2**24, 2**24, 2**27, 2**27)}
+class Block(NamedTuple):
+    offset: Shape
+    shape: Shape
+    holders: tuple[int, ...]  # ranks, each with a copy
 
 
-class Entry(NamedTuple):
-    name: str
+class Form(NamedTuple):
+    """All about an array but its name. A model has few of them."""
+
     shape: Shape
     dtype: str
     itemsize: int
     device: str
     order: Order
-    tied_to: str | None  # an earlier entry that is the same memory
-
-    @property
-    def nbytes(self) -> int:
-        """Those that travel."""
-        return 0 if self.tied_to is not None else math.prod(self.shape) * self.itemsize
+    blocks: tuple[Block, ...]
 
 
-class Part(NamedTuple):
-    entry: Entry
-    where: Index  # in the array, with its axes in the entry's order
-    offset: int  # in the parcel's staging
-    nbytes: int
+class Entry(NamedTuple):
+    form: Form
+    tied_to: str | None  # an earlier array that is the same memory
 
 
-class Parcel(NamedTuple):
-    """What one operation carries: a piece of a large array, or a pack of small ones."""
-
-    parts: list[Part]
-    nbytes: int  # with the gaps between the parts
-
-    @property
-    def device(self) -> str:
-        return self.parts[0].entry.device
+class Manifest(NamedTuple):
+    encoded: bytes
+    entries: dict[str, Entry]
+    nbytes: int  # of the whole arrays, with tied ones once
+    kinds: dict[tuple[str, str], str]  # for each dtype and device, the first array
 
 
-class Manifest:
-    """A model is sent again and again, so `manifest_of` and `decode` keep the last few."""
+class Writer:
+    """Encodes a manifest, array by array: its name, its form or the number of an earlier one, and its tie."""
 
-    def __init__(self, entries: Sequence[Entry]) -> None:
-        self.entries = entries
-        self.encoded: bytes = msgpack.packb(entries, unicode_errors="surrogatepass")
-        self.nbytes = sum(entry.nbytes for entry in entries)
-        self.parcels = _parcels_for(entries)
-        # For each array, how many parcels must have come before it is whole.
-        self.needs = {part.entry.name: at + 1 for at, each in enumerate(self.parcels) for part in each.parts}
+    def __init__(self) -> None:
+        self._packer = msgpack.Packer(autoreset=False)
+        self._numbers: dict[Form, int] = {}
 
+    def add(self, name: str, form: Form, tied_to: str | None) -> None:
+        number = self._numbers.get(form)
+        self._packer.pack((name, form if number is None else number, tied_to))
+        if number is None:
+            self._numbers[form] = len(self._numbers)
 
-def entry_for(
-    name: str, shape: Shape, strides: Shape, element: Element, device: str, tied_to: str | None = None
-) -> Entry:
-    order = layout.order_of(shape, strides)
-    return Entry(name, shape, element.name, element.storage.itemsize, device, order, tied_to)
+    def encoded(self) -> bytes:
+        return self._packer.bytes()  # type: ignore[no-any-return]
 
 
-def manifest_of(arrays: Mapping[str, Array], tied: Mapping[str, str]) -> Manifest:
-    facts = [
-        (name, array.data.shape, array.data.strides, array.element, array.device, tied.get(name))
-        for name, array in arrays.items()
-    ]
-    return _manifest(tuple(facts))
+class Memo(Generic[T]):
+    """A model is sent again and again, so what follows from its manifest is kept for a while."""
+
+    def __init__(self) -> None:
+        self._kept: dict[Hashable, tuple[T, int]] = {}
+        self._weight = 0
+        self._lock = threading.Lock()
+
+    def get(self, key: Hashable) -> T | None:
+        return self._kept.get(key, (None, 0))[0]
+
+    def put(self, key: Hashable, value: T, weight: int) -> T:
+        with self._lock:
+            while self._kept and self._weight > REMEMBERED:
+                self._weight -= self._kept.pop(next(iter(self._kept)))[1]
+            if key not in self._kept:
+                self._kept[key] = value, weight + 1024
+                self._weight += weight + 1024
+        return value
 
 
-@functools.lru_cache(REMEMBERED)
-def _manifest(facts: tuple[tuple[str, Shape, Shape, Element, str, str | None], ...]) -> Manifest:
-    return Manifest([entry_for(*each) for each in facts])
+_decoded = Memo[Manifest]()
 
 
-@functools.lru_cache(REMEMBERED)
-def decode(encoded: bytes) -> Manifest:
-    return Manifest(
-        [Entry(*row) for row in msgpack.unpackb(encoded, use_list=False, unicode_errors="surrogatepass")]
-    )
+async def decode(encoded: bytes) -> Manifest:
+    if known := _decoded.get(encoded):
+        return known
+    rows = msgpack.Unpacker(use_list=False, max_buffer_size=len(encoded) + 1)
+    rows.feed(encoded)
+    untied: list[Entry] = []  # one for each form
+    entries, nbytes, kinds, turns = {}, 0, dict[tuple[str, str], str](), Turns()
+    for name, form, tied_to in rows:
+        if not isinstance(form, int):
+            untied.append(Entry(Form(*form)._replace(blocks=tuple(Block(*each) for each in form[-1])), None))
+            kinds.setdefault((untied[-1].form.dtype, untied[-1].form.device), name)
+        entry = untied[form if isinstance(form, int) else -1]
+        entries[name] = entry if tied_to is None else Entry(entry.form, tied_to)
+        nbytes += math.prod(entry.form.shape) * entry.form.itemsize * (tied_to is None)
+        if turns.over():
+            await turns.next()
+    return _decoded.put(encoded, Manifest(encoded, entries, nbytes, kinds), len(encoded))
 
 
-def ties(arrays: Mapping[str, Array]) -> dict[str, str]:
-    """For each array that is the very memory of an earlier one, the name of the first."""
-    firsts: dict[tuple[Any, ...], str] = {}
-    tied: dict[str, str] = {}
-    addresses = [
-        address_of(each.data) if each.device == "cpu" else each.data.data.ptr for each in arrays.values()
-    ]
-    if len(set(addresses)) == len(addresses):
-        return tied
-    for (name, array), address in zip(arrays.items(), addresses, strict=True):
-        identity = (array.device, address, array.data.shape, array.data.strides, array.element.name)
-        if array.data.size and (first := firsts.setdefault(identity, name)) != name:
-            tied[name] = first
-    return tied
+async def merge(manifests: Sequence[Manifest]) -> Manifest:
+    """From each rank's own. A ValueError unless the blocks of each array cover it exactly."""
+    writer, forms, turns = Writer(), dict[str, Form](), Turns()
+    for manifest in manifests:
+        for name in manifest.entries:
+            if name in forms:
+                continue
+            found = [
+                (rank, entry) for rank, each in enumerate(manifests) if (entry := each.entries.get(name))
+            ]
+            try:
+                form = forms[name] = _merged(tuple([(rank, entry.form) for rank, entry in found]))
+            except ValueError as error:
+                advice = "" if manifests[1:] else ". To push a part from each rank, pass group= to publish"
+                raise ValueError(f"{name!r} {error}{advice}") from None
+            ties = {entry.tied_to for _, entry in found if 0 not in entry.form.blocks[0].shape}
+            tied_to = ties.pop() if len(ties) == 1 else None
+            writer.add(name, form, tied_to if tied_to is not None and forms.get(tied_to) == form else None)
+            if turns.over():
+                await turns.next()
+    return await decode(writer.encoded())
 
 
-def _parcels_for(entries: Sequence[Entry]) -> list[Parcel]:
-    """A pack goes at the place of its first array, so that arrays can be handed over in their order."""
-    travelling = [entry for entry in entries if entry.nbytes]
-    sizes = [
-        (entry.device, max(_aligned(entry.nbytes), _LEAST_WEIGHT), LIMITS[entry.device].pack)
-        for entry in travelling
-    ]
-    parcels = []
-    for positions in layout.bundles(sizes):
-        members = [travelling[position] for position in positions]
-        parcels.extend([_pack(members)] if members[1:] else _cut(members[0]))
-    return parcels
+@functools.lru_cache(1024)
+def _merged(forms: tuple[tuple[int, Form], ...]) -> Form:
+    first, lead = max(forms, key=lambda each: math.prod(each[1].blocks[0].shape))
+    holders: dict[tuple[Shape, Shape], tuple[int, ...]] = {}
+    for rank, form in forms:
+        for field in ("shape", "dtype", "device"):
+            ours, theirs = getattr(lead, field), getattr(form, field)
+            if ours != theirs:
+                raise ValueError(f"has the {field} {ours} on rank {first}, but {theirs} on rank {rank}")
+        offset, shape, _ = form.blocks[0]
+        if 0 not in shape:
+            holders[offset, shape] = (*holders.get((offset, shape), ()), rank)
+    blocks = tuple(Block(*place, ranks) for place, ranks in holders.items())
+    starts: Any = np.array([block.offset for block in blocks], np.int64)
+    ends = starts + [block.shape for block in blocks]
+    for at, block in enumerate(blocks):
+        for other in np.flatnonzero(((starts[:at] < ends[at]) & (starts[at] < ends[:at])).all(axis=1)):
+            raise ValueError(f"has parts that overlap: {_describe(blocks[other])} and {_describe(block)}")
+    if sum(math.prod(block.shape) for block in blocks) < math.prod(lead.shape):
+        listed = ", ".join(map(_describe, blocks[:8])) + ", ..." * (len(blocks) > 8)
+        raise ValueError(
+            f"has the shape {lead.shape}, and its parts leave a gap: {listed or 'all are empty'}"
+        )
+    return lead._replace(blocks=blocks)
 
 
-def _pack(entries: list[Entry]) -> Parcel:
-    parts, used = [], 0
-    for entry in entries:
-        parts.append(Part(entry, (), used, entry.nbytes))
-        used += _aligned(entry.nbytes)
-    return Parcel(parts, used)
-
-
-def _cut(entry: Entry) -> list[Parcel]:
-    stored = tuple(entry.shape[axis] for axis in entry.order)
-    pieces = layout.pieces(stored, entry.itemsize, LIMITS[entry.device].piece)
-    return [Parcel([Part(entry, where, 0, nbytes)], nbytes) for where, nbytes in pieces]
-
-
-def _aligned(nbytes: int) -> int:
-    return -(-nbytes // ALIGNMENT) * ALIGNMENT
+def _describe(block: Block) -> str:
+    ranges = ", ".join(f"{start}:{start + n}" for start, n in zip(block.offset, block.shape, strict=True))
+    return f"[{ranges}] on rank {block.holders[0]}"

@@ -1,182 +1,228 @@
-"""A subscriber's dealings with the board: its key, the latest offer, and the group that the offer names.
-
-Its coroutines run on the background thread.
-"""
+"""A subscriber's rank on the background thread: its card, its feed with the publisher, and the next offer."""
 
 import asyncio
 import contextlib
-import math
-import os
+from collections import deque
 from collections.abc import Callable
+from typing import Any
 
+from pgcomm._api.channel import scope_of
 from pgcomm._api.group import Group
-from pgcomm._base.errors import Error, GroupError, GroupTimeout, PeerError, restate
+from pgcomm._base.errors import Error, restate
 from pgcomm._base.log import log
-from pgcomm._control.store import Store, Watch
-from pgcomm._runtime import objects
-from pgcomm._runtime.background import Task
-from pgcomm._runtime.work import until_done
-from pgcomm._sync.weights.board import Board, Offer, Receipt, leave, read_offer, unless
-from pgproto.text import duration
+from pgcomm._control.store import Store
+from pgcomm._runtime.background import Background
+from pgcomm._sync.weights.board import Board, Card, leave, new_nonce, post_card
+from pgcomm._sync.weights.crew import Crew, error_from, plain_error
+from pgcomm._sync.weights.feed import PATIENCE, Feed, maintain
+from pgcomm._sync.weights.holdings import Holdings
+from pgcomm._sync.weights.messages import Batch, Message, Offer, Repeats, Route, Status
+from pgcomm._sync.weights.party import NEXT, Party
+from pgcomm._sync.weights.relay import Lines
+from pgcomm._sync.weights.tasks import Signal, Tasks, cancel, outwait
 
 
 class Presence:
-    _store: Store
+    store: Store
+    _background: Background
+    _via: Group  # for knocking
 
-    def __init__(self, board: Board, subscriber: str) -> None:
+    def __init__(self, board: Board, id: str, group: Group | None) -> None:
         self.board = board
-        self.id = subscriber
-        self._key = ""
-        self._listed = self._closed = False
+        self.id = id
+        self.changed = Signal()
+        self.party = Party(group, self.changed)
+        self.lines = Lines(board, self.changed)
+        self.holdings = Holdings()
+        self.status = Status()
+        self.closed = False
+        self.feed: Feed | None = None  # the latest
+        self.batches: deque[Batch] = deque()
+        self.route: Route | None = None
+        self.receptions = Tasks()
         self._failure: Error | None = None
-        self._receipt = Receipt()
-        self._offer = read_offer(None)
-        self._changed = asyncio.Event()
+        self._nonce = new_nonce()
+        self._key: str | None = None  # of the card, on the first rank
+        self._offer: tuple[Offer, Feed] | None = None  # that the first rank has not put to the party yet
+        self._offered_on: Feed | None = None
+        self._number = self._voted = 0  # of updates that were taken, and that this rank has asked for
+        self._from_publisher, self._to_party, from_party = Repeats(), Repeats(), Repeats()
+        self.party.on_offer = lambda fields: from_party.restore(Offer(*fields))
         self._opened = contextlib.AsyncExitStack()
-        self._group: Group | None = None
-        self._group_name: str | None = None
+        self._tasks = Tasks()
+        self._closing: asyncio.Task[None] | None = None
 
     async def open(self) -> None:
-        await self._connect()
-        self._follower = Task(self._follow())
-
-    async def close(self, error: BaseException | None) -> None:
-        """`error` is why an update that is under way is given up."""
-        self._closed = True
-        self._announce_change()
-        self._follower.cancel()
+        crew, refusal = Crew(self.party.group, f"subscriber of {self.board.name}"), None
         try:
-            await until_done(self._follower)
+            try:
+                if crew.rank == 0:
+                    await self._connect()
+            except Error as error:
+                refusal = plain_error(error)
+            refusal, self.id, self._nonce = await crew.decided([refusal, self.id, self._nonce], "subscribe")
+            if refusal is not None:
+                raise error_from(refusal)
+            if crew.rank:
+                await self._connect()
+            await crew.close()
+            self.party.open(self.board.key("votes", self._nonce, ""))
+        except BaseException:
             await self._opened.aclose()
-        finally:
-            await self._leave_group(error)
+            await crew.close()
+            raise
+        self._background = scope_of(self._via).membership.session.background
+        self._background.at_exit[self.close] = None
+        self._tasks.start(self._stay())
 
-    async def next_offer(self, seen: str | None) -> Offer | None:
-        """Wait for a push to this subscriber other than `seen`. None once it is closed."""
-        while not self._closed:
-            changed, offer = self._changed, self._offer
-            if self._failure is not None:
-                raise restate(self._failure)
-            if offer.push not in (None, seen) and self._key in offer.roster and self._listed:
-                return offer
-            if not self._listed:
-                with contextlib.suppress(Error):  # the follower connects again, or gives up
-                    await self._register()
-            if self._group is not None and self._group_name != offer.group:
-                await self._leave_group()
-            await changed.wait()
-        return None
+    async def close(self) -> None:
+        self.closed = True
+        self.changed.notify()
+        self._closing = self._closing or asyncio.create_task(self._shut())
+        await outwait(self._closing)
 
-    def group_at_hand(self, offer: Offer) -> Group | None:
-        """From any thread: the group of the last push, if `offer` is current and names it."""
-        return self._group if offer is self._offer and offer.group == self._group_name else None
+    def announce(self, **changes: Any) -> None:
+        if (status := self.status._replace(**changes)) != self.status:
+            self.status = status
+            if self.feed is not None:
+                self.feed.tell(status)
 
-    async def enter(self, invitation: Offer, cause: GroupError | None) -> Group:
-        """The group in which a push goes on. `cause` is how the previous one failed."""
-        spent: str | None = None
-        if cause is not None:
-            spent = self._group_name
-            await self._leave_group()
-            if 0 in cause.ranks and read_offer(await self._store.peek(self.board.offer_key)).group == spent:
-                raise cause
-        timeout = self.board.timeout + invitation.timeout
-        try:
-            async with asyncio.timeout(None if math.isinf(timeout) else timeout):
-                return await self._enter(invitation.push, spent, cause)
-        except TimeoutError:
-            raise GroupTimeout(f"the publisher did not go on within {duration(timeout)}", [0]) from None
+    async def next_offer(self) -> tuple[int, Offer, Feed | None] | None:
+        """Its number, and on the first rank the feed that it came by. None once the subscription is closed.
 
-    async def _enter(self, push: str | None, spent: str | None, cause: GroupError | None) -> Group:
-        def is_over() -> bool:
-            return self._closed or self._offer.push != push or self._key not in self._offer.roster
+        It stays the next until `take_offer`, so cancelling is harmless.
+        """
+        party, number = self.party, self._number
+        ballot = party.ballot(number)
+        if self._voted == number and party.rank == 0:
+            # The version is chosen when the last rank asks for it.
+            await self._until(lambda: len(ballot.votes[NEXT]) == party.size - 1)
+            try:
+                while not self._has_offer() and not self._is_over():
+                    self.announce(waiting=True)
+                    await self._until(lambda: not self.status.waiting)
+            finally:
+                self.announce(waiting=False)
+            if self._offer is not None and not self._is_over():
+                (offer, self._offered_on), self._offer = self._offer, None
+                self._voted += 1
+                party.vote(number, NEXT, list(self._to_party.shorten(offer)))
+        elif self._voted == number:
+            self._voted += 1
+            party.vote(number, NEXT)
+        await self._until(lambda: 0 in ballot.votes[NEXT])
+        if self.closed or party.disbanded:
+            return None
+        if failure := self._failure or party.failure:
+            raise restate(failure)
+        return number, ballot.votes[NEXT][0], self._offered_on
 
-        while True:
-            while not is_over() and self._offer.group in (None, spent):
-                await self._changed.wait()
-            if is_over():
-                raise cause or PeerError("the publisher went on without this subscriber, or has gone")
-            offer = self._offer
-            if self._group_name != offer.group:
-                await self._leave_group()
-                await self._join(offer)
-            if self._group is not None:
-                return self._group
-            spent = offer.group
+    def take_offer(self) -> None:
+        self._number += 1
 
-    async def _join(self, offer: Offer) -> None:
-        assert offer.group is not None
-        rank, size = offer.roster.index(self._key) + 1, len(offer.roster) + 1
-        joining = self.board.join(offer.group, rank, size, math.inf)
-        superseded = self._until(lambda: self._closed or self._offer.group != offer.group)
-        self._group = await unless(superseded, joining)
-        self._group_name = None if self._group is None else offer.group
+    def attach(self, feed: Feed) -> Callable[[int, Message], None]:
+        self.feed, self._from_publisher = feed, Repeats()
+        feed.tell(self.status)
+        self.changed.notify()
+        return lambda peer, message: self._handle(feed, message)
 
-    def acknowledge(self, offer: Offer) -> None:
-        """From any thread."""
-        self._receipt = Receipt(offer.push, offer.version)
-        if self._listed and not self._closed:
-            self._store.set(self._key, objects.encode(self._receipt), ephemeral=True)
+    def vanished(self) -> None:
+        pass
 
-    async def withdraw(self, error: BaseException) -> None:
-        """Drop out of a push, and be ready for the next under a key that this one's blame cannot touch."""
-        try:
-            if not self._closed:
-                with contextlib.suppress(Error):
-                    await asyncio.gather(self._store.delete(self._key), self._register())
-        finally:
-            await self._leave_group(error)
+    def _has_offer(self) -> bool:
+        return self._offer is not None and self._offer[1].error is None
 
-    async def _leave_group(self, error: BaseException | None = None) -> None:
-        group, self._group, self._group_name = self._group, None, None
-        await leave(group, error)
+    def _is_over(self) -> object:
+        return self.closed or self._failure or self.party.failure or self.party.disbanded
 
-    async def _register(self) -> None:
-        self._key = self.board.subscriber_prefix(self.id) + os.urandom(6).hex()
-        self._listed = True
-        await self._store.set(self._key, objects.encode(self._receipt), ephemeral=True)
+    async def _until(self, condition: Callable[[], object]) -> None:
+        await self.changed.until(lambda: self._is_over() or condition())
+
+    def _handle(self, feed: Feed, message: Message) -> None:
+        match message:
+            case Offer():
+                self._offer = self._from_publisher.restore(message), feed
+                self.status = self.status._replace(waiting=False)  # as the publisher knows
+            case Batch():
+                if self.batches and self.batches[0].push != message.push:
+                    self.batches.clear()
+                self.batches.append(message)
+            case Route():
+                self.route = message
 
     async def _connect(self) -> None:
-        board, prefix = self.board, self.board.subscriber_prefix(self.id)
+        board, party = self.board, self.party
         async with contextlib.AsyncExitStack() as opened:
-            opened.push_async_callback(leave, await board.claim(f"subscriber {self.id}"))
-            store = self._store = await board.connect()
-            opened.push_async_callback(leave, store)
-            await asyncio.gather(*map(store.delete, await store.keys(prefix)))  # a dead namesake's
-            self._watches = store.watch(board.offer_key), store.watch(prefix)
-            await self._register()
-            self._opened = opened.pop_all()
+            seat = None
+            if party.rank == 0:
+                opened.push_async_callback(leave, seat := await board.claim(f"subscriber {self.id}"))
+            opened.push_async_callback(leave, store := await board.connect())
+            if seat is not None:
+                prefix = board.key("subscribers", self.id, "")
+                self._key = await post_card(store, prefix, seat, self.id, self._nonce, party.size)
+            via = seat or party.group
+            assert via is not None
+            self.store, self._via, self._opened = store, via, opened.pop_all()
 
-    async def _follow(self) -> None:
-        """Keep up with the board, and connect afresh if the daemon has forgotten this client."""
+    async def _stay(self) -> None:
+        """Connect afresh whenever the daemon has forgotten this client, until the party is over."""
+        party = self.party
         try:
             while True:
+                tasks = Tasks()
+                watchers = [tasks.start(self._follow_publishers(tasks))]
+                watchers += [] if self._key is None else [tasks.start(self._watch_card(self._key))]
+                watchers.append(tasks.start(self.changed.until(lambda: party.failure or party.disbanded)))
                 try:
-                    await unless(*map(self._read, self._watches))
-                    break
-                except Error as error:
-                    log.warning("subscriber %r of %r connects again: %s", self.id, self.board.name, error)
-                self._offer = read_offer(None)
-                self._announce_change()
-                await self._opened.aclose()
+                    await asyncio.wait(watchers, return_when=asyncio.FIRST_COMPLETED)
+                    if party.failure or party.disbanded:
+                        await self.receptions.wait()
+                finally:
+                    await tasks.stop()
+                    await outwait(asyncio.create_task(self._opened.aclose()))
+                if party.failure or party.disbanded:
+                    return
+                cause = next(each.result() for each in watchers if not each.cancelled())
+                log.warning("subscriber %r of %r connects again: %s", self.id, self.board.name, cause)
                 await self._connect()
         except Error as error:
             self._failure = error
-        else:
-            self._closed = True  # the process is exiting
-        self._announce_change()
+            self.changed.notify()
 
-    async def _read(self, watch: Watch) -> None:
-        async for key, value in watch:
-            if key == self.board.offer_key:
-                self._offer = read_offer(value)
-            elif key == self._key and value is None:
-                self._listed = False
-            self._announce_change()
+    async def _watch_card(self, key: str) -> object:
+        try:
+            async with contextlib.aclosing(self.store.watch(key)) as watch:
+                async for _, value in watch:
+                    if value is None:
+                        break
+        except Error as error:
+            return error
+        return "its card was deleted, as it is after a silence of `liveness`"
 
-    def _announce_change(self) -> None:
-        self._changed.set()
-        self._changed = asyncio.Event()
+    async def _follow_publishers(self, tasks: Tasks) -> object:
+        keepers: dict[str, asyncio.Task[None]] = {}
+        try:
+            async with contextlib.aclosing(self.store.watch(self.board.key("publisher", ""))) as watch:
+                async for key, value in watch:
+                    if value is not None:
+                        keepers[key] = tasks.start(self._keep_feed(Card.decoded(value)))
+                    elif key in keepers:
+                        cancel(keepers.pop(key))
+        except Error as error:
+            return error
+        return "its store was closed"
 
-    async def _until(self, condition: Callable[[], bool]) -> None:
-        while not condition():
-            await self._changed.wait()
+    async def _keep_feed(self, card: Card) -> None:
+        name, rank, size = (
+            f"feed {card.nonce} {self._nonce}",
+            card.size + self.party.rank,
+            card.size + self.party.size,
+        )
+        await maintain(self.board, name, rank, range(card.size), size, card, self._via, self, self.changed)
+
+    async def _shut(self) -> None:
+        self._background.at_exit.pop(self.close, None)
+        with self._background.held():
+            await self.receptions.wait()
+            await asyncio.gather(self.party.close(PATIENCE), self.lines.tasks.stop(), self._tasks.stop())
+            await self._opened.aclose()

@@ -1,162 +1,69 @@
 """The inference server's side of weight sync between programs."""
 
+import asyncio
 import os
 import socket
-from collections.abc import AsyncIterator
-from typing import Any
+from collections.abc import AsyncIterator, Coroutine, Iterator, Mapping
+from typing import Any, NamedTuple
 
 from pgcomm._api.group import Group
 from pgcomm._base import settings
 from pgcomm._base.arrays import Array
-from pgcomm._base.errors import Error, GroupError, MismatchError, restate
+from pgcomm._base.errors import GroupError
+from pgcomm._runtime import objects
 from pgcomm._runtime.background import Opening, Task
-from pgcomm._runtime.work import Work, until_done
+from pgcomm._runtime.work import Work, succeeded
 from pgcomm._sync import memory
-from pgcomm._sync.weights.batches import Header
-from pgcomm._sync.weights.board import Board, Offer, short
+from pgcomm._sync.procedure import describe, settle
+from pgcomm._sync.weights.blocks import Blocks
+from pgcomm._sync.weights.board import Board, checked_group, short
 from pgcomm._sync.weights.broadcast import State
-from pgcomm._sync.weights.destination import Destination
-from pgcomm._sync.weights.flow import Inflow, Meter, Progress
+from pgcomm._sync.weights.destination import Destination, Named
 from pgcomm._sync.weights.manifest import Manifest, decode
+from pgcomm._sync.weights.meter import Meter, Progress
 from pgcomm._sync.weights.presence import Presence
-
-Named = tuple[str, Any]
-
-
-class _Reception:
-    """Takes in batch after batch. When a group fails through no fault of ours, it carries on in the next."""
-
-    def __init__(self, presence: Presence, offer: Offer, destination: Destination, meter: Meter) -> None:
-        self.destination = destination
-        self._presence = presence
-        self._offer = offer
-        self._meter = meter
-        self._timeout = presence.board.timeout + offer.timeout  # the publisher must be the first to time out
-        self._group = presence.group_at_hand(offer)
-        self._cause: GroupError | None = None
-        self._header: Header | None = None
-        self._flow = Inflow(Manifest([]), destination, meter)
-        self._attached = False
-
-    @property
-    def has_everything(self) -> bool:
-        return self._header is not None and self._header.last and self._flow.exhausted
-
-    async def take(self) -> list[Named]:
-        """The next arrays. An empty list once the publisher knows that all have arrived."""
-        while True:
-            if self._group is None:
-                self._group = await Task(self._presence.enter(self._offer, self._cause))
-            try:
-                if not self._attached:
-                    await self._begin_batch(self._group)
-                if arrived := await self._flow.take():
-                    return arrived
-                await self._flow.complete()
-            except _Refusal as refusal:
-                raise refusal.error from None
-            except GroupError as error:
-                await self.release()
-                self._group, self._cause = None, error
-            else:
-                if self.has_everything:
-                    return []
-            self._attached = False
-
-    async def release(self) -> None:
-        await self._flow.release()
-
-    async def _begin_batch(self, group: Group) -> None:
-        header = Header(*await group.broadcast_object(label="header", timeout=self._timeout))
-        if self._header is None or header.number != self._header.number:
-            manifest = decode(header.manifest)
-            if misfit := self.destination.admit(manifest, header.last, header.whole):
-                name, field, sent, here = misfit
-                complaint = (
-                    f"the {field} of {name!r} differs: the publisher has {sent}, and this subscriber {here}"
-                )
-                raise _Refusal(
-                    MismatchError(complaint, [group.rank], field=field, values={0: sent, group.rank: here})
-                )
-            if header.whole:
-                self._meter.total = manifest.nbytes
-            self._header, self._flow = header, Inflow(manifest, self.destination, self._meter)
-        await self._flow.attach(group, 0, header.resumed, lambda: self._timeout)
-        self._attached = True
+from pgcomm._sync.weights.reception import Declined, News, Reception
 
 
-class _Refusal(Exception):
-    """Carries a GroupError that this subscriber raises itself, past the handler of the group's own."""
+class ArrayInfo(NamedTuple):
+    """Of a whole array, however it is cut."""
 
-    def __init__(self, error: GroupError) -> None:
-        self.error = error
+    shape: tuple[int, ...]
+    dtype: str
 
 
-class _Incoming:
-    """An offered push, until it is received, fails or is passed over."""
+class _Arrays(Mapping[str, ArrayInfo]):
+    def __init__(self, manifest: Manifest) -> None:
+        self._entries = manifest.entries
 
-    def __init__(self, presence: Presence, offer: Offer, like: Array | None) -> None:
-        self.offer = offer
-        self.ended = False
-        self.withdrawal: Work[None] | None = None
-        self._presence = presence
-        self._like = like
-        self._reception: _Reception | None = None
+    def __getitem__(self, name: str) -> ArrayInfo:
+        return ArrayInfo(*self._entries[name].form[:2])
 
-    def begin(self, into: State | None, progress: Progress | None) -> None:
-        if self._reception is not None or self.ended:
-            raise ValueError("an update can be received only once, and only until the next is asked for")
-        arrays = None if into is None else memory.inspect_all(into, "into", writable=True)
-        destination = Destination(arrays, self._like)
-        self._reception = _Reception(self._presence, self.offer, destination, Meter(progress))
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._entries)
 
-    async def take(self) -> list[Named]:
-        reception = self._reception
-        if reception is None or self.ended:
-            raise ValueError("this update was passed over when the next was asked for")
-        try:
-            if arrived := await reception.take():
-                return arrived
-        except GeneratorExit:
-            self.pass_over()
-            raise
-        except BaseException as error:
-            await self._withdraw(error)
-            await reception.release()
-            if not isinstance(error, Error):
-                raise
-            if not reception.has_everything:
-                raise self._explained(error, reception.destination) from None
-        self.ended = True
-        self._presence.acknowledge(self.offer)
-        return []
+    def __len__(self) -> int:
+        return len(self._entries)
 
-    def _explained(self, error: Error, destination: Destination) -> GroupError:
-        context = f"could not receive version {self.offer.version!r} of {self._presence.board.name!r}"
-        if destination.in_place and destination.touched:
-            context += ", so into= now holds mixed weights, old and new"
-        restated = restate(error, context)
-        return restated if isinstance(restated, GroupError) else GroupError(str(restated))
-
-    def _withdraw(self, error: BaseException) -> Work[None]:
-        self.ended = True
-        self.withdrawal = self.withdrawal or Task(self._presence.withdraw(error))
-        return self.withdrawal
-
-    def pass_over(self) -> None:
-        if not self.ended:
-            self._withdraw(GroupError(f"subscriber {self._presence.id!r} passed the update over"))
+    def __repr__(self) -> str:
+        return repr(dict(self))
 
 
 class Update:
-    """One push, as it reaches one subscriber. Receive it once, or iterate over its `(name, array)` once.
+    """One version, as it reaches one subscriber. Receive it once, or iterate over its `(name, array)` once.
 
-    The publisher and the other subscribers wait for that. Going on to the next update passes this one over.
+    Unless the publisher keeps versions, it waits for that. Going on to the next update passes this one over.
     """
 
-    def __init__(self, name: str, incoming: _Incoming) -> None:
+    def __init__(
+        self, name: str, reception: Reception, manifest: Manifest | None, like: Array | None
+    ) -> None:
         self._name = name
-        self._incoming = incoming
+        self._reception = reception
+        self._version = objects.decode(reception.offer.version)
+        self._arrays = manifest and _Arrays(manifest)
+        self._like = like
+        self._begun = False
 
     def __repr__(self) -> str:
         return f"<pgcomm update of {self._name!r}: version {self.version!r}>"
@@ -164,29 +71,98 @@ class Update:
     @property
     def version(self) -> Any:
         """What the publisher passed to `push`."""
-        return self._incoming.offer.version
+        return self._version
 
-    async def receive(self, into: State | None = None, *, progress: Progress | None = None) -> dict[str, Any]:
-        """All the arrays, by name: new ones, or those of `into`, overwritten.
+    @property
+    def arrays(self) -> Mapping[str, ArrayInfo] | None:
+        """Each array's name, shape and dtype. None for a stream that the publisher does not keep."""
+        return self._arrays
+
+    async def receive(
+        self, into: State | None = None, *, strict: bool = True, progress: Progress | None = None
+    ) -> dict[str, Any]:
+        """The arrays, by name: new ones, or the arrays, `Shard`s and DTensors of `into`, overwritten.
 
         Names, shapes and dtypes are checked before `into` is written; for a stream, as each array comes.
-        A failure is a `GroupError`. After that, or cancelling, the subscription goes on, but `into` may hold
-        a mix of old and new weights. `progress(done, total)` is told the bytes so far.
+        With `strict=False`, a name that only one side has is left out. `progress(done, total)` is told the
+        bytes so far.
+
+        A failure is a `GroupError`, on all the ranks of a `group`. After that, or cancelling, the
+        subscription goes on, but `into` may hold a mix of old and new weights.
         """
-        self._incoming.begin(into, progress)
-        state: dict[str, Any] = {}
-        while arrived := await self._incoming.take():
-            state.update(arrived)
-        return state
+        self._require_fresh()
+        meter = Meter(progress)
+        blocks = None if into is None else await Blocks("into", writable=True).add_all(into)
+        step = self._begin(blocks, bool(strict), False, meter.wanted)
+        while True:
+            news = await self._news(step, meter)
+            if news.over:
+                state = dict(news.arrived)
+                news.arrived.clear()
+                return state
+            step = self._reception.step()
 
     async def __aiter__(self) -> AsyncIterator[Named]:
-        self._incoming.begin(None, None)
+        step, over = self._begin(None, True, True, True), False
         try:
-            while arrived := await self._incoming.take():
-                while arrived:
-                    yield arrived.pop(0)  # the caller decides how long an array lives
+            while not over:
+                arrived, _, _, over, _ = await self._news(step, Meter(None))
+                for name in list(arrived):
+                    yield name, arrived.pop(name)  # the caller decides how long an array lives
+                step = None if over else self._reception.step()  # type: ignore[assignment]
         finally:
-            self._incoming.pass_over()
+            if not over:
+                Task(self._reception.stop(Declined("it passed the update over")))
+
+    def _require_fresh(self) -> None:
+        if self._begun or self._reception.passed_over:
+            raise ValueError("an update can be received only once, and only until the next is asked for")
+
+    def _begin(
+        self, into: Blocks | None, strict: bool, one_by_one: bool, stepwise: bool
+    ) -> Coroutine[Any, Any, News]:
+        self._require_fresh()
+        self._begun = True
+        like = self._like
+        if like is not None and like.device != "cpu":
+            like = memory.inspect("like", like.original)  # for the stream that is current now
+        return self._reception.begin(Destination(into, like, strict), one_by_one, stepwise)
+
+    async def _news(self, step: Coroutine[Any, Any, News], meter: Meter) -> News:
+        stepping = Task(step)
+        try:
+            news = await stepping
+            meter.total = news.total
+            meter.tell(news.done)
+        except GeneratorExit:
+            Task(self._reception.stop(Declined("it passed the update over")))
+            raise
+        except BaseException as error:
+            stopping = Task(self._reception.stop(GroupError(f"it was stopped by {describe(error)}")))
+            await settle([stopping])
+            if (
+                not isinstance(error, asyncio.CancelledError)
+                or not succeeded(stopping)
+                or not (last := stopping.wait())
+            ):
+                raise
+            _cancel_later()
+            return last
+        if news.error is not None:
+            raise news.error
+        return news
+
+
+def _cancel_later() -> None:
+    """The others count on this rank having the version, so its caller must get it. A timeout is then over."""
+    if task := asyncio.current_task():
+
+        def cancel_again() -> None:
+            if task.cancelling():
+                task.uncancel()
+                task.cancel()
+
+        task.get_loop().call_soon(cancel_again)
 
 
 class Subscription:
@@ -195,7 +171,8 @@ class Subscription:
     def __init__(self, presence: Presence, like: Array | None) -> None:
         self._presence = presence
         self._like = like
-        self._latest: _Incoming | None = None
+        self._latest: Reception | None = None
+        self._undelivered: Update | None = None  # its caller was cancelled at the last moment
 
     @property
     def id(self) -> str:
@@ -207,25 +184,34 @@ class Subscription:
 
     async def __anext__(self) -> Update:
         """Cancelling is harmless."""
-        if self._latest is not None:
-            self._latest.pass_over()
-        if (offer := await Task(self._offer_after(self._latest))) is None:
+        await Task(self._prepare())
+        update, self._undelivered = self._undelivered, None
+        if update is None:
             raise StopAsyncIteration
-        self._latest = _Incoming(self._presence, offer, self._like)
-        return Update(self._presence.board.name, self._latest)
+        return update
 
     def close(self) -> Work[None]:
-        """Unsubscribe. An update that is under way fails."""
+        """Unsubscribe. An update that is under way fails. For a `group`, it ends on all the ranks."""
         return self.__aexit__(None, None, None)
 
     def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> Work[None]:
-        unfinished = self._latest is not None and not self._latest.ended
-        return Task(self._presence.close(error or GroupError("it unsubscribed") if unfinished else None))
+        self._undelivered = None
+        return Task(self._presence.close())
 
-    async def _offer_after(self, last: _Incoming | None) -> Offer | None:
-        if last is not None and last.withdrawal is not None:
-            await until_done(last.withdrawal)
-        return await self._presence.next_offer(None if last is None else last.offer.push)
+    async def _prepare(self) -> None:
+        presence = self._presence
+        if self._undelivered is not None:
+            return
+        if self._latest is not None:
+            self._latest.passed_over = True
+            await self._latest.stop(Declined("it passed the update over"))
+            self._latest = None
+        if (found := await presence.next_offer()) is not None:
+            number, offer, feed = found
+            manifest = None if offer.manifest is None else await decode(offer.manifest)
+            presence.take_offer()
+            self._latest = Reception(presence, number, offer, feed)
+            self._undelivered = Update(presence.board.name, self._latest, manifest, self._like)
 
 
 def subscribe(
@@ -234,6 +220,7 @@ def subscribe(
     job: str | None = None,
     name: str = "weights",
     id: str | None = None,
+    group: Group | None = None,
     like: Any = None,
     token: str | None = None,
     timeout: float = settings.TIMEOUT,
@@ -241,13 +228,17 @@ def subscribe(
 ) -> Opening[Subscription]:
     """Subscribe to `name`: `await subscribe(...)`, or `async with subscribe(...) as updates`.
 
-    It gets every later push, by this publisher and its successors. An `id` that a live subscriber has is a
-    `JoinError`. New arrays are in the library and on the device of `like` (default: NumPy). `timeout` bounds
-    the wait for the daemon, and for a publisher that stalls during a push. Cancelling leaves nothing open.
+    It gets later pushes, by this publisher and its successors, and at once the newest that is kept. With
+    `group`, all its ranks call this, and are one subscriber with the `id` of the first: they see the same
+    updates, and each update succeeds on all or fails on all.
+
+    An `id` that a live subscriber has is a `JoinError`. New arrays are in the library and on the device of
+    `like` (default: NumPy). `timeout` bounds the wait for the daemon, and for a publisher that stalls during
+    a push. Cancelling leaves nothing open.
     """
     board = Board.checked(url, job, name, token, timeout, liveness)
     made_up = f"{socket.gethostname()[:40]}-{os.getpid()}-{os.urandom(2).hex()}"
-    presence = Presence(board, made_up if id is None else short(id, "id"))
+    presence = Presence(board, made_up if id is None else short(id, "id"), checked_group(group))
     model = None if like is None else memory.inspect("like", like).new((0,))
 
     async def open_subscription() -> Subscription:
