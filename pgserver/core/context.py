@@ -22,6 +22,9 @@ class Context:
     disk: Disk = field(default_factory=Disk)
     serials: "itertools.count[int]" = field(default_factory=itertools.count)
     """Numbers that rise, across restarts too."""
+    # Of the generations that have not ended.
+    live_groups: int = 0
+    live_ranks: int = 0
 
     def new_secret(self) -> bytes:
         return hmac.digest(self.seed, b"%d" % next(self.serials), "sha256")

@@ -68,6 +68,7 @@ class Daemon:
         self.unavailable: str | None = None  # why it admits nobody
         self.read_only: str | None = None  # why it refuses writes
         self._public = public
+        self._started = now
         self._connections = self.roster.connections
         self._explaining: dict[Group, list[Request]] = {}
         self._withheld: dict[tuple[Session, int], Peer] = {}  # kept reply -> where it was last asked for
@@ -328,11 +329,14 @@ class Daemon:
                     waiting.answer(waiting.withdraw()())
             case m.Goodbye():
                 request.answer(m.Ok())
+                session.parting = message.reason
                 self.roster.end(session)
             case m.Explain():
                 self._explain(request)
             case m.Status():
                 self._describe(request, message)
+            case m.Trace():
+                self._trace(request, message)
             case m.ListJobs():
                 return m.Ok([job.summary() for job in self._visible(session.rights)])
             case m.DeleteJob():
@@ -360,8 +364,24 @@ class Daemon:
         if message.job is not None:
             rights.require(message.job)
         request.wait(lambda: withdrawn("the ranks have not answered yet"))
+        about = {"instance": self._instance, "started": self._started}
         status.collect(
-            request.session.agenda.timers, chosen, message, lambda found: request.answer(m.Ok(found))
+            request.session.agenda.timers, chosen, message, lambda found: request.answer(m.Ok(about | found))
+        )
+
+    def _trace(self, request: Request, message: m.Trace) -> None:
+        request.session.rights.require(message.job)
+        group = self.jobs[message.job].groups.get(message.group) if message.job in self.jobs else None
+        if group is None or group.generation is None:
+            raise refusal(
+                Code.INVALID, f"the job has no group {printable(message.group, 100)!r} that has formed"
+            )
+        request.wait(lambda: withdrawn("the ranks have not answered yet"))
+        status.trace(
+            request.session.agenda.timers,
+            group.generation,
+            message,
+            lambda found: request.answer(m.Ok(found)),
         )
 
     def _explain(self, request: Request) -> None:

@@ -16,12 +16,14 @@ from pgproto.text import duration, name_ranks, parse_ranges, printable, ranges
 from pgserver.core import verdicts
 from pgserver.core.agenda import Agenda, Steps
 from pgserver.core.member import Member, Outline, inquire
+from pgserver.core.pacing import Pacing
 from pgserver.core.refusal import Refusal, refusal, withdrawn
 from pgserver.core.session import Request, answer_all
 from pgserver.core.store import Store
 
 # How long a verdict waits for the ranks' reports, and for ranks that are late to a mismatch.
 REPORT_TIMEOUT = 0.25
+LEFT = "left the group"
 KEPT_CLOSED_LANES = 1024
 LONGEST_LANE = 2**14  # of those that are remembered as closed
 LONGEST_TEXT = 2**15  # of a fault, since it goes to every member and is kept with the job
@@ -48,6 +50,9 @@ class Generation:
         self.members = members
         self.gone: dict[int, str] = {}  # rank -> what became of it
         self.ending: m.Ended | None = None
+        self.record: m.Ended | None = None  # the ending as the job keeps it
+        self.stop: m.Ended | None = None  # what that will be if it ends because a launcher is stopping it
+        self.pacing = Pacing(agenda.timers, members)
         self.started = agenda.timers.now
         self.stores: dict[str, Store] = {}
         self._agenda = agenda
@@ -85,9 +90,9 @@ class Generation:
             state.clear()
         self._owner.generation_ended(ending)
 
-    def leave(self, rank: int) -> None:
+    def leave(self, rank: int, reason: str | None) -> None:
         """Leaving in good order ends the generation only if somebody waits for the leaver."""
-        self.gone[rank] = "left the group"
+        self.gone[rank] = printable(reason, 200) if reason else LEFT
         for gate in list(self._gates.values()):
             self._check_leavers(gate.first)
 

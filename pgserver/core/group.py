@@ -16,6 +16,7 @@ from pgserver.core import verdicts
 from pgserver.core.agenda import Agenda
 from pgserver.core.challenge import GRACE, Challenge
 from pgserver.core.clock import Alarms
+from pgserver.core.cohorts import is_waiting
 from pgserver.core.generation import Generation
 from pgserver.core.member import Member
 from pgserver.core.probes import Probes
@@ -85,7 +86,8 @@ class Group:
     ) -> None:
         """Take up a stored generation. None of its members is connected yet."""
         generation = self.generation = Generation(self._agenda, self, self._next_number, members)
-        generation.gone, generation.started, generation.ending = gone, started, ending
+        generation.gone, generation.started = gone, started
+        generation.ending = generation.record = ending
         self._next_number += 1
         self.commits = commits
         self._winding_down = any(members[rank].fate is None for rank in gone)
@@ -250,6 +252,7 @@ class Group:
         for rank, member in enumerate(members):
             member.rank = rank
             member.forget_report()
+            member.waiting_share = None
             self.newcomers.pop(member, None)
         self.seated = dict.fromkeys(members)
         self._regrouping, self._winding_down = 0, False
@@ -302,7 +305,7 @@ class Group:
     def leave(self, member: Member) -> None:
         if member in self.seated and self.generation is not None and member.rank is not None:
             self._winding_down, self._timeout = True, None
-            self.generation.leave(member.rank)
+            self.generation.leave(member.rank, member.session.parting)
             if self.live is not None and len(self.seated) == 1:
                 self.live.end(m.Ended(Cause.FINISHED.value, "every member left in good order"))
         self._remove(member)
@@ -326,7 +329,11 @@ class Group:
                 request.answer(member.fate)
         if member in self.seated and self.generation is not None and member.rank is not None:
             self.generation.gone[member.rank] = reason
-            during = f" in {verdicts.title(member.report.waiting[0])}" if member.report.waiting else ""
+            during = (
+                f" in {verdicts.title(member.report.waiting[0])}"
+                if is_waiting(member, self._clock.now)
+                else ""
+            )
             self.generation.end(verdicts.peer_failure(member, reason + during))
         self._remove(member)
 

@@ -5,17 +5,19 @@ import math
 import typing
 from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass
 
 from pgproto import messages as m
 from pgproto.errors import Code
-from pgproto.text import printable
+from pgproto.schema import Ranks
+from pgproto.text import printable, ranges
+from pgserver.core import endings
 from pgserver.core.agenda import Steps
 from pgserver.core.clock import Timer
 from pgserver.core.context import Context
+from pgserver.core.endings import Ending, Fate
 from pgserver.core.generation import Generation
 from pgserver.core.group import Group, check_join
-from pgserver.core.member import ENTRY_WEIGHT, Member
+from pgserver.core.member import Member
 from pgserver.core.quota import Quota
 from pgserver.core.refusal import Refusal, refusal
 from pgserver.core.session import Request, Session
@@ -27,21 +29,6 @@ log = logging.getLogger("pgserver")
 KEPT_ENDINGS = 32
 
 STORE_REQUESTS = frozenset(typing.get_args(m.StoreRequest))
-
-
-@dataclass(slots=True)
-class Ending:
-    """Why a generation ended, kept for `pgcomm status` after its processes are gone."""
-
-    group: str
-    size: int
-    at: float
-    reason: m.Ended
-
-    def weight(self) -> int:
-        reason = self.reason
-        texts = self.group, reason.message, reason.text or "", reason.host or "", reason.differing or ""
-        return sum(ENTRY_WEIGHT + len(text) for text in (*texts, *reason.values, *reason.values.values()))
 
 
 class Job:
@@ -127,6 +114,15 @@ class Job:
 
     def _gone(self, request: Request, message: m.Gone) -> None:
         self.membership(request)[0].found_gone(message.listener)
+
+    def _pace(self, request: Request, message: m.Pace) -> m.Paced:
+        member, generation = self._in_generation(request, message.generation)
+        return generation.pacing.note(member, message, self._context.live_groups, self._context.live_ranks)
+
+    def _stop(self, request: Request, message: m.Stop) -> m.Ok:
+        for group in endings.hear_launcher(message, self.members.values(), self._clock.now):
+            self._note_fates(group, group.generation)
+        return m.Ok()
 
     def store_for(self, request: Request, scope: m.Scope | None) -> Store:
         if scope is None:
@@ -244,10 +240,18 @@ class Job:
     def generation_formed(self, group: Group, previous: Generation | None) -> None:
         assert group.generation is not None
         self._forget_seats(group, previous)
+        self._count_live(group.generation, 1)
         for member in group.generation.members:
             member.hold()
             self._save_seat(group, member)
         self.group_changed(group)
+
+    def generation_resumed(self, group: Group) -> None:
+        assert group.generation is not None
+        if group.live is not None:
+            self._count_live(group.live, 1)
+        elif ending := self._ending_of(group, group.generation):
+            group.generation.record, group.generation.pacing.stragglers = ending.reason, ending.stragglers
 
     def group_changed(self, group: Group) -> None:
         generation = group.generation
@@ -270,9 +274,11 @@ class Job:
             self._journal.put(("fate", member.session.id), (member.join, member.rank, member.fate))
 
     def generation_over(self, group: Group, generation: Generation) -> None:
-        reason = generation.ending
-        assert reason is not None
-        self.add_ending(Ending(group.name, len(generation.members), self._clock.now, reason))
+        self._count_live(generation, -1)
+        generation.pacing.close()
+        now, size = self._clock.now, len(generation.members)
+        reason = generation.record = endings.for_the_record(generation, now)
+        self.add_ending(Ending(group.name, size, now, reason, generation.pacing.stragglers))
         self._context.counters.endings[reason.cause] += 1
         self.group_changed(group)
         self.save()
@@ -289,12 +295,31 @@ class Job:
                 self._journal.put(("group", self.name, group.name), None)
                 self._forget_seats(group, group.generation)
 
+    def _count_live(self, generation: Generation, sign: int) -> None:
+        self._context.live_groups += sign
+        self._context.live_ranks += sign * len(generation.members)
+
+    def _ending_of(self, group: Group, generation: Generation) -> Ending | None:
+        wanted = group.name, generation.number
+        return next((each for each in self.endings if (each.group, each.reason.generation) == wanted), None)
+
+    def _note_fates(self, group: Group, generation: Generation | None) -> None:
+        if generation is not None and generation.gone and (ending := self._ending_of(group, generation)):
+            self.quota.reports -= ending.weight()
+            ending.fates = [
+                Fate(each.state.value, each.fate, Ranks(ranges(each.ranks)))
+                for each in endings.fates(generation)
+            ]
+            self.quota.reports += ending.weight()
+            self.save()
+
     def _save_seat(self, group: Group, member: Member) -> None:
         assert group.generation is not None and member.rank is not None
         record = member.session.id, member.join, group.generation.gone.get(member.rank), member.fate
         self._journal.put(("seat", self.name, group.name, member.rank), record)
 
     def _forget_seats(self, group: Group, generation: Generation | None) -> None:
+        self._note_fates(group, generation)
         for rank, member in enumerate([] if generation is None else generation.members):
             member.release()
             self._journal.put(("seat", self.name, group.name, rank), None)
@@ -314,6 +339,8 @@ GROUP_REQUESTS: dict[type[m.Message], Callable[[Job, Request, typing.Any], m.Mes
     m.Fault: Job._fault,
     m.Report: Job._report,
     m.Gone: Job._gone,
+    m.Pace: Job._pace,
+    m.Stop: Job._stop,
 }
 
 

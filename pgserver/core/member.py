@@ -17,6 +17,8 @@ GROUP_STEPS = 50_000  # kept of one group's histories, and of its waits: a verdi
 FEWEST_STEPS = 16  # kept of each member's, however large the group
 LONGEST_STACKS = 32 * 1024
 
+_PLAIN = m.Inquire(0)
+
 
 class Outline(m.Step):
     """What is kept of a step when the job has no room for its reports."""
@@ -30,6 +32,7 @@ class Member:
         "_holders",
         "_listeners",
         "_report_weight",
+        "exited",
         "fate",
         "join",
         "progress",
@@ -38,6 +41,9 @@ class Member:
         "reported",
         "request",
         "session",
+        "starved_share",
+        "stopping",
+        "waiting_share",
         "weight",
     )
 
@@ -50,18 +56,28 @@ class Member:
         self.report = m.Report()
         self.progress: dict[str, int] = {}  # the last collective that it has reported in each lane
         self.reported = 0.0
+        self.waiting_share: float | None = None  # of its recent time, once it has said
+        self.starved_share = 0.0
+        self.stopping = self.exited = False  # as its launcher has said
         self.weight = _weigh(join)
         self._report_weight = self._holders = self._asked = 0
-        self._listeners: dict[int, tuple[m.Inquire, Callable[[], object]]] = {}
+        self._listeners: dict[int, tuple[m.Inquire, Callable[[m.Report], object]]] = {}
 
     def __str__(self) -> str:
         where = f"{printable(self.join.endpoint.host, 100)}, pid {self.join.endpoint.pid}"
         return f"a newcomer ({where})" if self.rank is None else f"rank {self.rank} ({where})"
 
-    def ask(self, then: Callable[[], object], stacks: bool = False) -> int:
+    @property
+    def reachable(self) -> bool:
+        return self.session.connection is not None and self.fate is None
+
+    def ask(self, then: Callable[[m.Report], object], question: m.Inquire) -> int:
         """Call `then` once it has sent a report that it wrote after this moment: proof that it lives."""
         self._asked += 1
-        self._listeners[self._asked] = m.Inquire(self._asked, stacks), then
+        self._listeners[self._asked] = (
+            m.Inquire(self._asked, question.stacks, question.waits, question.timeline),
+            then,
+        )
         self.ask_again()
         return self._asked
 
@@ -92,12 +108,16 @@ class Member:
         """A report is never refused, since it shows that its sender lives. One without room is cut short."""
         quota, most = self.session.quota, max(FEWEST_STEPS, GROUP_STEPS // group_size)
         stacks = (report.stacks or self.report.stacks or "")[:LONGEST_STACKS]
+        waited = self.report.waiting[:FEWEST_STEPS]  # a report that these have ended need not list them
         self.forget_report()
         waiting, history, progress = report.waiting[:most], report.history[-most:], self.progress
-        for step in (*report.history, *report.waiting):
+        for step in (*waited, *report.history, *report.waiting):
             if step.seq is not None and step.seq >= progress.get(step.lane, step.seq):
                 progress[step.lane] = step.seq
         entries = len(progress) + sum(len(step.signature) for step in (*waiting, *history))
+        size -= sum(len(each.totals) for each in report.waits) + len(
+            report.timeline.entries if report.timeline else b""
+        )
         weight = size + len(stacks) + STEP_WEIGHT * (len(waiting) + len(history)) + ENTRY_WEIGHT * entries
         if not quota.has_room_for_reports(weight):  # what is left fits the member's own weight
             waiting, history = list(map(_outline, waiting[:1])), list(map(_outline, history[-1:]))
@@ -112,7 +132,7 @@ class Member:
         self._asked = max(self._asked, min(report.inquiry, 2**62))  # it may have been asked before a restart
         for inquiry in [each for each in self._listeners if each <= report.inquiry]:
             if listener := self._listeners.pop(inquiry, None):
-                listener[1]()
+                listener[1](report)
 
 
 def _weigh(join: m.Join) -> int:
@@ -126,7 +146,7 @@ def _outline(step: m.Step) -> m.Step:
     """Of a bounded size. Its signature is no longer whole, so no mismatch is read from it."""
     ranks = step.ranks if len(step.ranks) <= 200 else NO_RANKS
     signature = {"operation": step.signature.get("operation", "an operation")[:100]}
-    return Outline(step.lane[:200], step.seq, signature, step.site[:200], step.age, ranks)
+    return Outline(step.lane[:200], step.seq, signature, step.site[:200], step.age, ranks, step.patient)
 
 
 def inquire(
@@ -134,9 +154,13 @@ def inquire(
     members: Iterable[Member],
     timeout: float,
     then: Callable[[list[Member]], object],
-    stacks: bool = False,
+    question: m.Inquire = _PLAIN,
+    each: Callable[[Member, m.Report], object] = lambda member, report: None,
 ) -> None:
-    """Ask `members` for reports. `then` gets those that stayed silent, at the latest after `timeout`."""
+    """Ask `members` for reports. `then` gets those that stayed silent, at the latest after `timeout`.
+
+    `each` gets the reports whole, with the parts that are not kept.
+    """
     silent = dict.fromkeys(members, 0)  # -> the number of its inquiry
     if not silent:
         then([])
@@ -149,8 +173,9 @@ def inquire(
 
     timer = clock.after(timeout, give_up)
 
-    def listener(member: Member) -> Callable[[], None]:
-        def heard() -> None:
+    def listener(member: Member) -> Callable[[m.Report], None]:
+        def heard(report: m.Report) -> None:
+            each(member, report)
             del silent[member]
             if not silent:
                 timer.cancel()
@@ -159,4 +184,4 @@ def inquire(
         return heard
 
     for member in list(silent):
-        silent[member] = member.ask(listener(member), stacks)
+        silent[member] = member.ask(listener(member), question)

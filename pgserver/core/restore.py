@@ -31,8 +31,8 @@ from pgproto import messages as m
 from pgproto.errors import ProtocolError
 from pgproto.schema import from_fields
 from pgserver.core.daemon import Daemon
+from pgserver.core.endings import Ending
 from pgserver.core.group import Group
-from pgserver.core.job import Ending
 from pgserver.core.journal import FORMAT
 from pgserver.core.member import Member
 from pgserver.core.records import Slice
@@ -136,6 +136,7 @@ class _Restorer:
                 else:
                     gone[rank] = reason
             group.resume(members, gone, commits, started, ending and from_fields(m.Ended, ending))
+            job.generation_resumed(group)
         for (session_id,), (join, rank, fate) in self._tables["fate"].items():
             session = self._roster.sessions[session_id]
             job, member = self._roster.jobs[session.job], _member(session, join, rank, fate)

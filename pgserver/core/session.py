@@ -25,6 +25,7 @@ class Session:
         "lease",
         "liveness",
         "local",
+        "parting",
         "pulsed",
         "quota",
         "replies",
@@ -55,6 +56,7 @@ class Session:
         self.heard = 0.0
         self.pulsed = -1.0  # equal to `heard` if a pulse was its last sign of life
         self.lapsed = False
+        self.parting: str | None = None  # why it said goodbye, if not in good order
         self.lease: Timer | None = None
         self.replies: dict[int, Message] = {}
         self.waits: dict[int, Request] = {}

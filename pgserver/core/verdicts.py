@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 
 from pgproto import messages as m
+from pgproto import text
 from pgproto.errors import Cause
 from pgproto.pulse import LONGEST_PERIOD
 from pgproto.schema import Ranks
@@ -14,17 +15,7 @@ SHOWN = 4  # ranks or cases spelled out in one message
 
 
 def title(step: m.Step) -> str:
-    """Such as `all_reduce #118 'loss' on channel 'metrics'`."""
-    words = [step.signature.get("operation", "an operation")]
-    if step.seq is not None:
-        words.append(f"#{step.seq}")
-    if "tag" in step.signature:
-        words.append(f"with tag {step.signature['tag']}")
-    if "label" in step.signature:
-        words.append(step.signature["label"])
-    if step.lane:
-        words.append(f"on {step.lane}")
-    return printable(" ".join(words), 300)
+    return text.title(step.signature, step.seq, step.lane)
 
 
 def steps_at(members: Sequence[Member], place: Place) -> dict[int, m.Step]:
@@ -71,7 +62,7 @@ def _doing(member: Member) -> str:
     return "has started no operation" if report.inquiry else "does not answer"
 
 
-def peer_failure(member: Member, reason: str, text: str | None = None) -> m.Ended:
+def peer_failure(member: Member, reason: str, words: str | None = None) -> m.Ended:
     assert member.rank is not None
     endpoint = member.join.endpoint
     return m.Ended(
@@ -80,7 +71,7 @@ def peer_failure(member: Member, reason: str, text: str | None = None) -> m.Ende
         ranks=Ranks(str(member.rank)),
         host=endpoint.host,
         pid=endpoint.pid,
-        text=text,
+        text=words,
     )
 
 

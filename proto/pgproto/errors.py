@@ -29,4 +29,5 @@ class Cause(enum.StrEnum):
     TRANSPORT = "transport"
     REGROUP = "regroup"
     FINISHED = "finished"
+    STOPPED = "stopped"  # only in the record of a job, and never sent to a member
     EXPELLED = "expelled"

@@ -73,7 +73,7 @@ class Withdraw(Message):
 
 @dataclass(slots=True)
 class Goodbye(Message):
-    pass
+    reason: str | None = None
 
 
 @dataclass(slots=True)
@@ -335,6 +335,7 @@ class Step:
     site: str
     age: float
     ranks: Ranks = NO_RANKS
+    patient: bool = False
 
 
 @dataclass(slots=True, weakref_slot=True)
@@ -343,9 +344,46 @@ class Call:
 
     number: int
     lane: str
-    ranks: Ranks
     signature: dict[str, str]
     site: str
+
+
+@dataclass(slots=True)
+class Reading:
+    """One moment on a rank's clock and on the daemon's."""
+
+    local: float
+    daemon: float
+    error: float
+
+
+@dataclass(slots=True)
+class Timeline:
+    """One rank's latest operations. `pgproto.timeline` reads it."""
+
+    group: str
+    generation: int
+    rank: int
+    host: str
+    pid: int
+    clock: str
+    now: float
+    readings: list[Reading] = field(default_factory=list)
+    entries: bytes = b""
+    earlier: int = 0
+    calls: list[Call] = field(default_factory=list)
+    waiting: list[Step] = field(default_factory=list)
+
+
+@dataclass(slots=True)
+class Waits:
+    """How a rank spent its time during the latest collectives of one lane."""
+
+    lane: str
+    ranks: Ranks
+    first: int
+    totals: bytes
+    on_gpu: bool = False
 
 
 @dataclass(slots=True)
@@ -357,12 +395,46 @@ class Report(Message):
     inquiry: int = 0
     stacks: str | None = None
     closed_sizes: dict[str, int] = field(default_factory=dict)
+    waits: list[Waits] = field(default_factory=list)
+    timeline: Timeline | None = None
 
 
 @dataclass(slots=True)
 class Inquire(Message):
     inquiry: int
     stacks: bool = False
+    waits: bool = False
+    timeline: int = 0
+
+
+@dataclass(slots=True)
+class Pace(Message):
+    generation: int
+    waiting: float
+    starved: float
+    idle: float
+
+
+@dataclass(slots=True)
+class Paced(Message):
+    now: float
+    interval: float
+
+
+@dataclass(slots=True)
+class Exit:
+    pid: int
+    how: str
+
+
+@dataclass(slots=True)
+class Stop(Message):
+    """From a launcher: it is stopping these processes of the job, or they have exited."""
+
+    host: str
+    reason: str
+    stopping: list[int] = field(default_factory=list)
+    exits: list[Exit] = field(default_factory=list)
 
 
 @dataclass(slots=True)
@@ -409,6 +481,14 @@ class Status(Message):
     job: str | None = None
     stacks: bool = False
     ranks: Ranks = NO_RANKS
+
+
+@dataclass(slots=True)
+class Trace(Message):
+    job: str
+    group: str
+    ranks: Ranks
+    most: int
 
 
 @dataclass(slots=True)

@@ -1,7 +1,7 @@
 """Text that both sides show to people."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 _RANGES = re.compile(r"(\d{1,9}(-\d{1,9})?(,\d{1,9}(-\d{1,9})?)*)?", re.ASCII)
 
@@ -13,6 +13,11 @@ def printable(text: str, limit: int = 2000) -> str:
     if text.isprintable():
         return text
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def one_line(text: str) -> str:
+    """The same for text of several lines, each of which is a sentence."""
+    return printable(". ".join(text.split("\n")))
 
 
 def ranges(ranks: Iterable[int]) -> str:
@@ -44,6 +49,20 @@ def name_ranks(ranks: Iterable[int]) -> str:
     """Write `rank 3` or `ranks 0-2,7`."""
     distinct = set(ranks)
     return f"{'rank' if len(distinct) == 1 else 'ranks'} {printable(ranges(distinct), 200)}"
+
+
+def title(signature: Mapping[str, str], seq: int | None, lane: str) -> str:
+    """Such as `all_reduce #118 'loss' on channel 'metrics'`."""
+    words = [signature.get("operation", "an operation")]
+    if seq is not None:
+        words.append(f"#{seq}")
+    if "tag" in signature:
+        words.append(f"with tag {signature['tag']}")
+    if "label" in signature:
+        words.append(signature["label"])
+    if lane:
+        words.append(f"on {lane}")
+    return printable(" ".join(words), 300)
 
 
 def duration(seconds: float) -> str:

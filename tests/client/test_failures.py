@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import math
 import os
 import signal
 import socket
@@ -213,25 +214,37 @@ def test_a_timeout_names_the_absent_rank_and_what_it_did_last(ranks, operation):
         assert "last finished all_reduce #0 'warm-up' at " + __file__ in str(error)
 
 
+def warn_sooner():
+    pgcomm._membership.generation.EXPLAIN_AFTER = 0.6
+
+
 async def wait_and_log(g):
-    pgcomm._membership.generation.EXPLAIN_AFTER = 0.3
     await g.all_reduce(np.ones(1))
     if g.rank == 1:
         await g.store.get("logged")
+        await g.send(np.ones(1), 0)
         return await g.barrier()
     with captured() as lines:
+        listening = g.recv(np.ones(1), 1, timeout=math.inf)
+        await asyncio.sleep(1)
+        quiet = lines.empty()
         waiting = g.barrier()
         line = await asyncio.to_thread(lines.get)
+        await asyncio.sleep(1.5)
+        once = lines.empty()
     await g.store.set("logged", b"")
-    await waiting
-    return line
+    await asyncio.gather(listening, waiting)
+    return quiet, line, once
 
 
-def test_a_long_wait_logs_whom_it_waits_for(ranks):
+def test_a_long_wait_logs_once_whom_it_waits_for_unless_it_has_no_deadline(ranks, url):
     group = ranks(2)
-    line = group.run(wait_and_log)[0]
-    assert "rank 0 has waited" in line and "in barrier #1" in line
-    assert f"pid {group[1].pid}) last finished all_reduce #0" in line
+    group[0].call(warn_sooner)
+    quiet, line, once = group.run(wait_and_log)[0]
+    assert quiet and once
+    assert line.count("in barrier #1") == 1 and "\\n" not in line and "\n" not in line
+    assert f"rank 1 ({socket.gethostname()}, pid {group[1].pid})" in line
+    assert line.endswith(f"To see more: pgcomm status --job={group.job} --stacks --url {url}")
 
 
 def test_a_link_that_cannot_be_opened_names_both_ends_and_the_address(ranks):

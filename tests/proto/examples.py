@@ -4,7 +4,11 @@ from pgproto import messages as m
 
 SCOPE = m.Scope(3, "sub")
 ENDPOINT = m.Endpoint("node-1", 4242, b"L" * 16, "10.0.0.1", 40000, "machine")
-STEP = m.Step("lane", 7, {"operation": "all_reduce"}, "train.py:9", 1.5, "0-3")
+STEP = m.Step("lane", 7, {"operation": "all_reduce"}, "train.py:9", 1.5, "0-3", True)
+WAITS = m.Waits("lane", "0-3", 7, bytes(16), True)
+CALL = m.Call(5, "lane", {"operation": "all_reduce"}, "train.py:9")
+READING = m.Reading(1.5, 2.5, 0.25)
+TIMELINE = m.Timeline("world", 3, 1, "node-1", 4242, "clock", 9.5, [READING], bytes(64), 2, [CALL], [STEP])
 
 EXAMPLES = [
     m.Hello("job", b"S" * 16, 30.0, "token", "instance", [5, 6], 8),
@@ -12,7 +16,7 @@ EXAMPLES = [
     m.Heartbeat(),
     m.Ack([5, 6]),
     m.Withdraw(5),
-    m.Goodbye(),
+    m.Goodbye("raised KeyError"),
     m.Ok([b"v"]),
     m.Refused("withdrawn", "nobody has set 'k'", ["k"]),
     m.Set({"k": b"v"}, 2.5, True, SCOPE),
@@ -39,14 +43,18 @@ EXAMPLES = [
     m.Members(3),
     m.Arrive(3, "lane", 7, "0-3", "label", True),
     m.Committed(18, 2),
-    m.Report(3, [STEP], [STEP], ["lane"], 2, "stacks", {"lane": 2}),
-    m.Inquire(2, True),
+    m.Report(3, [STEP], [STEP], ["lane"], 2, "stacks", {"lane": 2}, [WAITS], TIMELINE),
+    m.Inquire(2, True, True, 100),
+    m.Pace(3, 0.25, 0.125, 1.5),
+    m.Paced(2.5, 0.5),
+    m.Stop("node-1", "its launcher got SIGTERM", [4242], [m.Exit(4242, "was killed by SIGTERM")]),
     m.Fault(3, "mismatch", "text", STEP, 2, STEP),
     m.Ended("mismatch", "words", 3, "1", "node-1", 4242, "text", "1-2", "shape", {"(2,)": "1"}),
     m.Probe(ENDPOINT),
     m.Gone(b"L" * 16),
     m.Explain(),
     m.Status("job", True, "0-9"),
+    m.Trace("job", "world", "0-9", 100),
     m.ListJobs(),
     m.DeleteJob("job"),
 ]

@@ -43,7 +43,11 @@ def test_every_message_has_its_golden_frame():
 
 def test_the_specification_has_every_message_field_and_code(request):
     text = (request.config.rootpath / "docs/protocol.md").read_text()
-    records = m.KINDS | {each.__name__: each for each in (m.Scope, m.Change, m.Block, m.Step)}
+    records = m.KINDS | {
+        name: each
+        for name, each in vars(m).items()
+        if dataclasses.is_dataclass(each) and not hasattr(each, "kind")
+    }
     for name, record in records.items():
         rows = [line for line in text.splitlines() if line.startswith(f"| `{name}` |")]
         assert any(all(f"`{field.name}`" in row for field in dataclasses.fields(record)) for row in rows), (

@@ -82,6 +82,11 @@ def check_session(data):
             lambda: m.Report(
                 generation, [step()], [step()], pick([], ["lane"], [""]), pick(0, 99), None, {"": 2}
             ),
+            lambda: pick(
+                m.Pace(generation, pick(0.5, math.inf), 0.0, pick(0.0, math.inf)),
+                m.Trace("job", "g", "0-9", pick(5, -1)),
+                m.Stop("host", "why", pick([], [0, 1, 2]), [m.Exit(pick(0, 1, 2), "how")]),
+            ),
             lambda: m.Gone(pick(*world.clients).session),
             lambda: pick(
                 m.Explain(), m.Status("job"), m.Status(), m.Members(generation), m.Lookup(generation, 1)
@@ -91,7 +96,7 @@ def check_session(data):
             lambda: pick(m.Push(key, b"v", pick(None, 0), scope), m.Add(key, 1, scope), m.Delete(key, scope)),
             lambda: pick(m.Watch(0, key, scope), m.Poll(0, pick(0, 1, 2), scope), m.Unwatch(0, scope)),
             lambda: m.Withdraw(pick(*client.pending, 0)),
-            lambda: pick(m.Goodbye(), m.Goodbye(), m.Goodbye(), m.DeleteJob("job")),
+            lambda: pick(m.Goodbye(), m.Goodbye(), m.Goodbye("why"), m.DeleteJob("job")),
         )()
 
     world, calls = World(max_waiters=3), {}

@@ -115,6 +115,7 @@ class Client:
         self.link = self.instance = self.greeting = None
         self.pending, self.events = {}, []
         self.issued = 1
+        self.waiting, self.waits = [], list  # what it says of generation 0 when it is asked
 
     def connect(self):
         self.link = Link(self)
@@ -165,7 +166,9 @@ class Client:
         else:
             self.events.append(message)
             if isinstance(message, m.Inquire):
-                self.notify(m.Report(inquiry=message.inquiry))
+                waits = self.waits() if message.waits else []
+                generation = 0 if self.waiting or waits else None
+                self.notify(m.Report(generation, self.waiting, inquiry=message.inquiry, waits=waits))
 
     def _tell(self, request_id, message):
         if self.link is not None:

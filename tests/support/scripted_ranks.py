@@ -1,5 +1,7 @@
 """Ranks that speak the real protocol to a real daemon, and report whatever a test tells them to."""
 
+import dataclasses
+import functools
 import os
 import resource
 import selectors
@@ -18,6 +20,7 @@ class ScriptedRank:
         self.endpoint = m.Endpoint(group.host(rank), 1000 + rank, os.urandom(16), "127.0.0.1", 1)
         self.history, self.waiting = [], []
         self.frozen = False
+        self.waits, self.timeline = list, lambda most: None
         self.inquiries = 0
         self.generation = None
         self.socket = socket.create_connection(group.address, DEADLINE)
@@ -25,8 +28,8 @@ class ScriptedRank:
         self.replies = {}
         self.decoder = Decoder(NO_LIMIT)
 
-    def report(self, inquiry=0, stacks=None):
-        return encode(0, m.Report(self.generation, self.waiting, self.history, [], inquiry, stacks))
+    def report(self, inquiry=0, stacks=None, **more):
+        return encode(0, m.Report(self.generation, self.waiting, self.history, [], inquiry, stacks, **more))
 
 
 class ScriptedGroup:
@@ -72,6 +75,19 @@ class ScriptedGroup:
         self.do(stragglers, past)
         self.do(sorted(set(self.ranks) - set(stragglers)), past, [self.step(118, age, **details)])
 
+    def follow(self, simulation, role=lambda rank: rank):
+        """Each answers as the simulated rank `role(rank)`, and says once how it does."""
+        for number, rank in self.ranks.items():
+            rank.waits = functools.partial(self._waits, simulation, role(number))
+            rank.timeline = functools.partial(simulation.timeline, role(number))
+        self._call(self.ranks.values(), lambda rank: simulation.pace(role(rank.rank), rank.generation))
+
+    def _waits(self, simulation, role):
+        return [
+            each if each.lane else dataclasses.replace(each, ranks=self.everyone)
+            for each in simulation.waits(role)
+        ]
+
     def fail(self, rank, text):
         self._call([self.ranks[rank]], m.Fault(self.ranks[rank].generation, "peer", text))
 
@@ -102,7 +118,8 @@ class ScriptedGroup:
         for rank in ranks:
             with self._changed:
                 if rank.socket.fileno() >= 0:
-                    rank.socket.sendall((rank.report() if report else b"") + encode(self._last_id, message))
+                    frame = encode(self._last_id, message(rank) if callable(message) else message)
+                    rank.socket.sendall((rank.report() if report else b"") + frame)
         return self._replies(ranks, self._last_id)
 
     def _replies(self, ranks, request_id):
@@ -137,12 +154,16 @@ class ScriptedGroup:
         rank.decoder.feed(data)
         while frame := rank.decoder.next_frame():
             match frame.message:
-                case m.Inquire(inquiry, stacks):
+                case m.Inquire(inquiry, stacks, waits, most):
                     rank.inquiries += 1
                     where = "all_reduce" if rank.waiting else "load_batch"
                     stack = f'Thread MainThread\n  File "train.py", line 7, in {where}\n'
                     if not rank.frozen:
-                        rank.socket.sendall(rank.report(inquiry, stack if stacks else None))
+                        more = {
+                            "waits": rank.waits() if waits else [],
+                            "timeline": rank.timeline(most) if most else None,
+                        }
+                        rank.socket.sendall(rank.report(inquiry, stack if stacks else None, **more))
                 case m.Probe(endpoint):
                     if endpoint.pid - 1000 not in self.ranks:
                         rank.socket.sendall(encode(0, m.Gone(endpoint.listener)))

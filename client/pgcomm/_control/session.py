@@ -74,13 +74,14 @@ class Session:
         if self.failure is not None or not self._opened.done():
             raise self.failure or self.unreachable()
 
-    async def close(self) -> None:
+    async def close(self, reason: str | None = None) -> None:
+        """`reason` is why it leaves its group, if that is not in good order."""
         if self._closed:
             return
         self._closed = True
         try:
             if self.failure is None and self._opened.done():
-                await wait_for(self.send(m.Goodbye()).reply, GRACE)
+                await wait_for(self.send(m.Goodbye(reason)).reply, GRACE)
         finally:
             self._connecting.cancel()
             self._fail(Error("this client is closed"), quietly=True)

@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import math
+import shlex
 from collections.abc import Awaitable, Callable, Collection, Sequence
 from time import monotonic
 from typing import Any
@@ -19,20 +20,22 @@ from pgcomm._base.errors import (
     from_ending,
 )
 from pgcomm._base.log import log
+from pgcomm._control.own_daemon import PrivateTarget
 from pgcomm._control.session import Request, Session, wait_for
 from pgcomm._control.store import Store
+from pgcomm._membership.pace import keep_pace
 from pgcomm._membership.reports import Reports
+from pgcomm._membership.timeline import Timeline
 from pgcomm._native import core
 from pgcomm._runtime.engine import AnyOperation, Engine, Trouble
 from pgcomm._runtime.operation import Lane
-from pgcomm._runtime.ring import Ring
 from pgcomm._runtime.steps import Disagreement, LinkFailure
 from pgcomm._transport.link_manager import LinkManager
 from pgcomm._transport.listener import Listener
 from pgproto import messages as m
 from pgproto.errors import Cause
 from pgproto.layout import from_blocks
-from pgproto.text import duration, printable
+from pgproto.text import duration, one_line, printable, title
 
 EXPLAIN_AFTER = 30.0
 VERDICT_TIMEOUT = 3.0
@@ -47,14 +50,16 @@ class Generation:
     up, or if the daemon cannot be reached.
     """
 
-    def __init__(self, session: Session, listener: Listener, formed: m.Formed, timeout: float) -> None:
+    def __init__(
+        self, session: Session, listener: Listener, name: str, formed: m.Formed, timeout: float
+    ) -> None:
         self.formed = formed
         self.timeout = timeout
         self.commits, self.newcomers_waiting = formed.commits, 0
         self.machines = from_blocks(formed.layout)
         self.session = session
         native = core.Engine()
-        self.ring = Ring(native)
+        self._timeline = Timeline(native, name, formed)
         native.start()
         self.engine = Engine(session.background, self, native)
         self.endpoint = listener.endpoint
@@ -63,7 +68,13 @@ class Generation:
         self._lane_ids = itertools.count()
         interval = min(EXPLAIN_AFTER, session.target.liveness / 4)
         self.reports = Reports(
-            session, formed.generation, self.engine, self._lanes.values(), self._look_into, interval
+            session,
+            formed.generation,
+            self.engine,
+            self._lanes.values(),
+            self._timeline,
+            self._look_into,
+            interval,
         )
         self.released = asyncio.Event()  # it is over, and nothing is pending
         # Awaited after that, on the background thread. Each is bounded.
@@ -71,8 +82,9 @@ class Generation:
         self.left_in_order = False  # this rank closed the group, healthy and with nothing pending
         self._fault: Request | None = None
         self._ended = False
-        self._explain_at = self._sound_at = 0.0
+        self._explained = self._sound_at = 0.0  # the first is the time of the last warning
         self._chores: set[asyncio.Task[None]] = set()
+        self._chore(keep_pace(session, formed, self.engine, self._timeline.ring, self._timeline.note_reading))
 
     # From any thread
 
@@ -154,7 +166,7 @@ class Generation:
 
     def blame_self(self, error: BaseException) -> None:
         """End it, because `error` is leaving an `async with`."""
-        self.engine.give_up(_reason(error))
+        self.engine.give_up(reason_of(error))
 
     def retire(self, lanes: Collection[Lane]) -> None:
         """Free what a subgroup or a channel held. It has no pending operations."""
@@ -166,6 +178,7 @@ class Generation:
 
     def _release(self) -> None:
         self._lanes.clear()
+        self._timeline.close()
         self.released.set()
 
     async def _look_up(self, rank: int) -> m.Endpoint:
@@ -216,9 +229,11 @@ class Generation:
 
     def _look_into(self, slow: list[AnyOperation]) -> None:
         now = monotonic()
-        oldest = min(slow, key=lambda operation: operation.started, default=None)
-        if oldest is not None and now - oldest.started >= EXPLAIN_AFTER and now >= self._explain_at:
-            self._explain_at = now + min(now - oldest.started, 10 * EXPLAIN_AFTER)
+        # One warning covers all that was pending then. A wait without a deadline is meant to be long.
+        news = [each for each in slow if each.started > self._explained and each.deadline < math.inf]
+        oldest = min(news, key=lambda operation: operation.started, default=None)
+        if oldest is not None and now - oldest.started >= EXPLAIN_AFTER:
+            self._explained = now
             self._chore(self._explain(oldest))
         liveness = self.session.target.liveness
         if now >= self._sound_at:
@@ -235,12 +250,17 @@ class Generation:
 
     async def _explain(self, operation: AnyOperation) -> None:
         try:
-            verdict = printable((await self.session.call(m.Explain(), m.Ok, VERDICT_TIMEOUT)).value)
+            verdict = one_line((await self.session.call(m.Explain(), m.Ok, VERDICT_TIMEOUT)).value)
         except Error as error:
             verdict = str(error)
-        if not operation.done():
-            waited = duration(monotonic() - operation.started)
-            log.warning("rank %d has waited %s in %s: %s", self.formed.rank, waited, operation.title, verdict)
+        if operation.done():
+            return
+        step = operation.as_step()
+        if f" in {title(step.signature, step.seq, step.lane)};" not in verdict:
+            verdict = (
+                f"rank {self.formed.rank} has waited {duration(step.age)} in {operation.title}; {verdict}"
+            )
+        log.warning("%s. %s", verdict, _how_to_look(self.session))
 
     async def _sound(self, operation: AnyOperation, peer: int) -> None:
         """A silent link may mean a slow peer or a cut network. A new connection tells them apart."""
@@ -257,7 +277,15 @@ def _end_of_message(description: bytes, tag: int) -> tuple[dict[str, str], str]:
         return {"shape": "something unreadable"}, ""
 
 
-def _reason(error: BaseException) -> str:
+def _how_to_look(session: Session) -> str:
+    target = session.target
+    command = f"pgcomm status --job={shlex.quote(printable(target.job))} --stacks"
+    if isinstance(target, PrivateTarget) and target.token is not None:  # only its own host has that token
+        return f"To see more, run on {target.addresses[0].host}: {command}"
+    return f"To see more: {command} --url {shlex.quote(session.address)}"
+
+
+def reason_of(error: BaseException) -> str:
     if isinstance(error, asyncio.CancelledError):
         return "was cancelled"
     while isinstance(error, BaseExceptionGroup):  # a task group's wrapper says nothing

@@ -11,7 +11,7 @@ from pgcomm._base.log import log
 from pgcomm._base.settings import Target
 from pgcomm._control.session import Session
 from pgcomm._membership import setup_log
-from pgcomm._membership.generation import Generation
+from pgcomm._membership.generation import Generation, reason_of
 from pgcomm._membership.stacks import describe_stacks
 from pgcomm._runtime.background import uncaught_error
 from pgcomm._runtime.work import until_done
@@ -19,7 +19,7 @@ from pgcomm._transport.link_manager import Knock
 from pgcomm._transport.listener import Listener
 from pgproto import messages as m
 from pgproto.errors import Cause
-from pgproto.text import duration, printable
+from pgproto.text import duration, one_line, printable
 
 PROGRESS_EVERY = (10.0, 30.0)  # while a join waits: the first log line, and those after it
 EXIT_TIMEOUT = 2.0
@@ -49,6 +49,7 @@ class Membership:
         self._fate: Error | None = None
         self._last_ending: m.Ended | None = None
         self._formed = asyncio.Condition()
+        self._parting: str | None = None  # why it leaves, if not in good order
         self._regrouping = False
         self._leaving: asyncio.Task[None] | None = None
         self._probes: dict[bytes, asyncio.Task[None]] = {}
@@ -116,6 +117,12 @@ class Membership:
                     await until_done(operation)
                 generation.left_in_order = engine.failure is None
             else:
+                # Its text is the daemon's own verdict.
+                self._parting = (
+                    f"raised {type(error).__name__}"
+                    if isinstance(error, GroupError)
+                    else printable(reason_of(error), 200)
+                )
                 generation.blame_self(error)
         except asyncio.CancelledError as cancelled:
             generation.blame_self(cancelled)
@@ -152,7 +159,7 @@ class Membership:
             if self.generation is not None:
                 self.generation.engine.fail(closed)
             # The daemon hears first, so that closed links and a closed listener are not taken for a death.
-            await self.session.close()
+            await self.session.close(self._parting)
             for probe in self._probes.values():
                 probe.cancel()
             if self._listener is not None:
@@ -185,7 +192,9 @@ class Membership:
             progress.cancel()
         if self.generation is not None:
             self.generation.end(GroupError("it was regrouped"))
-        generation = self.generation = Generation(self.session, self._listener, formed, self.terms.timeout)
+        generation = self.generation = Generation(
+            self.session, self._listener, self.terms.name, formed, self.terms.timeout
+        )
         if self._last_ending is not None:  # it may have come in one packet with the reply
             self._on_event(self._last_ending)
         if conflict := setup_log.conflict(formed):
@@ -206,7 +215,7 @@ class Membership:
                     "group %r, after %s: %s",
                     self.terms.name,
                     duration(monotonic() - started),
-                    printable(verdict),
+                    one_line(verdict),
                 )
             await asyncio.sleep(PROGRESS_EVERY[1])
 
@@ -229,7 +238,7 @@ class Membership:
                 if generation is not None and event.generation == generation.formed.generation:
                     generation.end(from_ending(event))
             case m.Inquire():
-                report = m.Report() if generation is None else generation.reports.full()
+                report = m.Report() if generation is None else generation.reports.answer(event)
                 report.inquiry, report.stacks = (
                     event.inquiry,
                     describe_stacks(self._caller_loop) if event.stacks else None,

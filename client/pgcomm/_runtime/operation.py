@@ -1,6 +1,7 @@
 """An operation of a group, and the lane that fixes its order. The core holds their state."""
 
 import asyncio
+import math
 import os
 import sys
 import weakref
@@ -118,7 +119,9 @@ class Operation(core.Operation, Work[T]):
             peers = set(self.waits_for() if self.peers is None else self.peers)
             peers = set(range(lane.size)) - {lane.rank} if ANY_PEER in peers else peers
             ranks = Ranks(ranges(lane.ranks[peer] for peer in peers))
-        return _step(lane, self.seq, self.tag, self.signature, self.site, monotonic() - self.started, ranks)
+        step = _step(lane, self.seq, self.tag, self.signature, self.site, monotonic() - self.started, ranks)
+        step.patient = self.deadline == math.inf
+        return step
 
     def start(self, timeout: float, result: Any, *, ordered: bool, by_task: bool = False) -> Self:
         """Leave what was loaded to the core. `by_task`: the ranks compare the tasks that called it."""

@@ -15,7 +15,6 @@ from pgcomm._native import core
 from pgcomm._runtime.operation import Lane
 from pgproto import messages as m
 from pgproto import timeline
-from pgproto.schema import Ranks
 
 Entries = np.ndarray[Any, np.dtype[np.void]]
 
@@ -58,14 +57,14 @@ class Ring:
         calls, numbers = self.calls, itertools.count()
 
         @functools.lru_cache(2 * CAPACITY)
-        def describe(lane: str, ranks: Ranks, signature: Signature, code: CodeType, offset: int) -> m.Call:
-            call = m.Call(next(numbers) % 2**32, lane, ranks, signature.fields, describe_site(code, offset))
+        def describe(lane: str, signature: Signature, code: CodeType, offset: int) -> m.Call:
+            call = m.Call(next(numbers) % 2**32, lane, signature.fields, describe_site(code, offset))
             calls[call.number] = call
             on_call(call)
             return call
 
         def number(lane: Lane, signature: Signature, code: CodeType, offset: int) -> int:
-            return describe(lane.name, lane.ranks_text, signature, code, offset).number
+            return describe(lane.name, signature, code, offset).number
 
         native.record_in(self._memory, number)
 

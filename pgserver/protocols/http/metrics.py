@@ -13,7 +13,8 @@ from prometheus_client.registry import Collector
 
 import pgproto
 from pgproto.errors import Cause, Code
-from pgserver.core.activity import Activity, Phase, State
+from pgserver.core.activity import Activity, Phase
+from pgserver.core.cohorts import State
 from pgserver.core.counters import Counters
 from pgserver.net.connection_limits import ConnectionLimits
 from pgserver.protocols.http.exchange import Response
@@ -57,7 +58,14 @@ class Metrics(Collector):
         jobs = [job for job in server.daemon.jobs.values() if job.name]
         now, memory = server.now(), server.daemon.context.memory.count() + server.connections.buffered
         groups = [Activity(group, now) for job in jobs for group in job.groups.values()]
-        longest_wait = max((group.waits[0].age for group in groups if group.waits), default=0.0)
+        longest_wait = max(
+            (wait.age for group in groups for wait in group.waits if wait.held_up), default=0.0
+        )
+        live = [group for group in groups if group.phase is Phase.LIVE]
+        shares = [
+            each.waiting_share for group in live for each in group.members if each.waiting_share is not None
+        ]
+        costs = [straggler.cost for group in live for straggler in group.stragglers]
         ranks = {state.value: sum(len(group.ranks[state]) for group in groups) for state in State}
 
         for name, meaning, value in (
@@ -70,6 +78,13 @@ class Metrics(Collector):
             ("stored_bytes", "Bytes that all jobs hold.", sum(job.quota.bytes for job in jobs)),
             ("memory_bytes", "What counts against --max-memory.", memory),
             ("longest_wait_seconds", "The oldest operation in which a rank waits.", longest_wait),
+            (
+                "waiting_ratio",
+                "The share of their recent time that ranks wait.",
+                sum(shares) / (len(shares) or 1),
+            ),
+            ("stragglers", "Ranks that are named as stragglers.", len(costs)),
+            ("straggler_cost_ratio", "The share of time that the worst one costs.", max(costs, default=0.0)),
         ):
             yield GaugeMetricFamily(f"pgserver_{name}", meaning, value)
         phases = GaugeMetricFamily("pgserver_groups", "Groups.", labels=["state"])

@@ -118,7 +118,8 @@ static void record(const struct op *op) {
                                .call = op->call,
                                .peer = op->part_count == 1 ? op->parts[0].peer : ANY_PEER,
                                .ordered = op->seq >= 0,
-                               .failed = op->state == OP_FAILED};
+                               .failed = op->state == OP_FAILED,
+                               .patient = op->deadline == INFINITY};
     for (size_t i = 0; i < op->part_count; i++) entry.bytes += op->parts[i].size;
     ring_add(&engine->ring, entry);
 }

@@ -1,7 +1,7 @@
 /* The latest operations that an engine has ended.
  *
  * It is plain numbers in memory that the owner provides, so it may be a file that outlives the process.
- * Readers take no lock: they read the count before and after they copy. `_runtime/ring.py` has the same
+ * Readers take no lock: they read the count before and after they copy. `pgproto.timeline` has the same
  * layout.
  */
 #pragma once
@@ -17,9 +17,9 @@ struct ring_entry {
     double waited, starved; /* the ring's totals, with this operation */
     int64_t number;         /* a collective's place in its lane, or a message's tag */
     uint64_t bytes;
-    uint32_t call; /* the owner's number for the lane, the signature and the call site */
-    int32_t peer;  /* of a single message, or -1 */
-    bool ordered, failed;
+    uint32_t call;                 /* the owner's number for the lane, the signature and the call site */
+    int32_t peer;                  /* of a single message, or -1 */
+    bool ordered, failed, patient; /* the last has no deadline */
 };
 
 struct ring_memory {
