@@ -1,6 +1,7 @@
 """The protocols that the daemon speaks, and the places where it can keep its state."""
 
 from pgserver.cli.idle_exit import IdleExit
+from pgserver.cli.private import Private
 from pgserver.persistence.etcd import EtcdStorage
 from pgserver.persistence.sqlite import SqliteStorage
 from pgserver.persistence.storage import Storage
@@ -16,6 +17,7 @@ SERVICES: list[type[Service]] = [
     HttpService,
     TorchService,
     IdleExit,
+    Private,
 ]
 
 STORAGES: list[type[Storage]] = [

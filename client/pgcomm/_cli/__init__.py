@@ -13,7 +13,7 @@ import sys
 from collections.abc import Sequence
 
 from pgcomm._base.errors import Error
-from pgcomm._cli.commands import bench, doctor, jobs, keys, run, status
+from pgcomm._cli.commands import bench, doctor, jobs, keys, run, status, trace
 from pgproto import __version__
 from pgproto.text import printable
 
@@ -22,7 +22,7 @@ def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="pgcomm", description="Run, inspect and measure pgcomm jobs.")
     parser.add_argument("--version", action="version", version=f"pgcomm {__version__}")
     subparsers = parser.add_subparsers(title="commands", dest="command", metavar="COMMAND", required=True)
-    for command in (run, status, doctor, bench, jobs, keys):
+    for command in (run, status, trace, doctor, bench, jobs, keys):
         command.register(subparsers)
     return parser
 

@@ -6,12 +6,16 @@ import re
 from collections.abc import Callable, Collection
 from typing import TypeAlias
 
+from pgproto.schema import Ranks
+from pgproto.text import is_ranges
+
 Subparsers: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
 
 
-def add_daemon_options(parser: argparse.ArgumentParser) -> None:
+def add_daemon_options(parser: argparse.ArgumentParser, finds_private: bool = False) -> None:
     """For a command that asks a running daemon. There is no --token, which the process list would show."""
-    parser.add_argument("--url", help="the daemon's address (default: PGCOMM_URL, else this host's)")
+    default = "this host's" + (", and the private daemons of your own jobs" if finds_private else "")
+    parser.add_argument("--url", help=f"the daemon's address (default: PGCOMM_URL, else {default})")
     parser.add_argument(
         "--timeout",
         type=seconds,
@@ -29,6 +33,13 @@ def at_least(minimum: int) -> Callable[[str], int]:
         return int(text)
 
     return whole_number
+
+
+def rank_ranges(given: str) -> Ranks:
+    runs = given.replace(" ", "").split(",")
+    if not all(run and is_ranges(run) for run in runs):
+        raise argparse.ArgumentTypeError(f"expected ranks such as 0-2,7, not {given!r}")
+    return Ranks(",".join(sorted(runs, key=lambda run: int(run.partition("-")[0]))))
 
 
 def seconds(text: str) -> float:

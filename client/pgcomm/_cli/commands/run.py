@@ -45,6 +45,7 @@ def register(subparsers: Subparsers) -> None:
         help="how long a rank gets to stop before it is killed "
         f"(default: {GRACE:g}, or {GRACE_AFTER_SIGTERM:g} when this command gets SIGTERM)",
     )
+    add("--trace", metavar="FILE", help="write a timeline of this host's ranks, for ui.perfetto.dev")
     add("program", nargs=argparse.REMAINDER, help="the script or module, and its arguments")
     parser.set_defaults(run=run)
 
@@ -81,6 +82,7 @@ def run(args: argparse.Namespace) -> int:
         variables={"PGCOMM_RUN_ID": run_id} if run_id else {},
         max_restarts=args.max_restarts,
         grace=args.grace,
+        trace=args.trace,
     )
     return supervise(launch, "pgcomm run")
 

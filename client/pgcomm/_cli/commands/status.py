@@ -6,16 +6,15 @@ import json
 import shutil
 import sys
 import time
-from typing import Any
 
 from pgcomm._base.errors import AuthError, ServerError
 from pgcomm._base.settings import daemon_target, text
 from pgcomm._cli.commands.status_text import describe
-from pgcomm._cli.options import Subparsers, add_daemon_options, seconds
-from pgcomm._control.ask import ask_daemon
+from pgcomm._cli.daemons import statuses
+from pgcomm._cli.options import Subparsers, add_daemon_options, rank_ranges, seconds
 from pgproto import messages as m
-from pgproto.schema import NO_RANKS, Ranks
-from pgproto.text import is_ranges, printable
+from pgproto.schema import NO_RANKS
+from pgproto.text import printable
 
 _CLEAR_SCREEN = "\x1b[H\x1b[2J"
 
@@ -28,7 +27,7 @@ def register(subparsers: Subparsers) -> None:
     )
     add = parser.add_argument
     add("--job", metavar="NAME", help="show this job alone, with each rank's last operations")
-    add("--ranks", type=_ranks, help="with --job: the ranks to describe, such as 0-2,7")
+    add("--ranks", type=rank_ranges, help="with --job: the ranks to describe, such as 0-2,7")
     add("--stacks", action="store_true", help="with --job: show the ranks' Python stacks")
     add("--json", action="store_true", help="print JSON, one line for each status")
     add(
@@ -39,27 +38,26 @@ def register(subparsers: Subparsers) -> None:
         metavar="SECONDS",
         help="show it again every second, or every SECONDS, until interrupted",
     )
-    add_daemon_options(parser)
+    add_daemon_options(parser, finds_private=True)
     parser.set_defaults(run=run)
-
-
-def _ranks(given: str) -> Ranks:
-    runs = given.replace(" ", "").split(",")
-    if not all(run and is_ranges(run) for run in runs):
-        raise argparse.ArgumentTypeError(f"expected ranks such as 0-2,7, not {given!r}")
-    return Ranks(",".join(sorted(runs, key=lambda run: int(run.partition("-")[0]))))
 
 
 async def run(args: argparse.Namespace) -> None:
     if args.job is None and (args.stacks or args.ranks):
         raise ValueError(f"{'--stacks' if args.stacks else '--ranks'} needs --job")
-    target = daemon_target(args.url, None)
+    usual = daemon_target(args.url, None).addresses
     query = m.Status(args.job and text(args.job, "--job"), args.stacks, args.ranks or NO_RANKS)
 
     async def look() -> list[str]:
-        status: dict[str, Any] = await ask_daemon(target, query, args.timeout)
+        answers = await statuses(args.url, query, args.timeout)
+        jobs = [
+            job if target.addresses == usual else job | {"daemon": str(target.addresses[0])}
+            for target, status in answers
+            for job in status["jobs"]
+        ]
+        status = answers[-1][1] | {"jobs": jobs}
         if args.job is not None and not status["jobs"]:
-            raise ValueError(f"the daemon has no job {args.job!r}: `pgcomm jobs list` lists them")
+            raise ValueError(f"the daemon has no job {args.job!r}: `pgcomm status` lists them")
         return [json.dumps(status)] if args.json else describe(status)
 
     if args.watch is None:

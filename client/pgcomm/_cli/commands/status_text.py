@@ -21,15 +21,31 @@ def describe(status: Record) -> list[str]:
 
 def _job(job: Record, now: float) -> Iterator[str]:
     yield f"job {printable(job['name'])}: {count(job['clients'], 'client')}, {count(job['keys'], 'key')}"
+    if "daemon" in job:
+        yield f"  private daemon {job['daemon']}, page {job['daemon'].replace('pgcomm', 'http', 1)}/"
     for group in job["groups"]:
         yield from _group(group)
     shown = {(group["name"], group["generation"]) for group in job["groups"]}
+    if earlier := job.get("earlier_endings"):
+        yield f"  {count(earlier, 'earlier ending')}: --job shows them"
     for ending in job["endings"]:
         if (ending["group"], ending["generation"]) in shown:
             continue  # it is in that group's verdict
-        which = f"group {printable(ending['group'])}, generation {ending['generation']}"
-        yield f"  {which}, {count(ending['size'], 'rank')}: ended {span(now - ending['at'])} ago"
-        yield from _indented(ending["message"], 4)
+        yield from _ending(ending, now)
+
+
+def _ending(ending: Record, now: float) -> Iterator[str]:
+    """A daemon of an earlier release sends no stragglers or fates."""
+    which = f"group {printable(ending['group'])}, generation {ending['generation']}"
+    yield f"  {which}, {count(ending['size'], 'rank')}: ended {span(now - ending['at'])} ago"
+    yield from _indented(ending["message"], 4)
+    for straggler in ending.get("stragglers", []):
+        yield from _indented(straggler["message"], 4)
+    if ending["cause"] != "finished":
+        fates = [
+            [_shortened(each["ranks"]), each["state"], each["text"] or ""] for each in ending.get("fates", [])
+        ]
+        yield from table(fates and [["RANKS", "STATE", "FATE"], *fates], "      ")
 
 
 def _group(group: Record) -> Iterator[str]:
@@ -42,6 +58,9 @@ def _group(group: Record) -> Iterator[str]:
         facts.append(count(group["commits"], "commit"))
     yield f"  {', '.join(facts)}: {printable(group['state'])}"
     yield from _indented(group["verdict"], 4)
+    if time := group.get("time"):
+        starved = f"; on {printable(time['starved_host'])} a rank waits {time['starved']:.0%} for a CPU"
+        yield f"    the ranks wait {time['waiting']:.0%} of their time" + starved * (time["starved"] >= 0.1)
     if group["cohorts"]:
         heading = ["RANKS", "STATE", "OPERATION", "AGE", "CALLED AT", "PROCESS"]
         yield from table([heading, *map(_cohort, group["cohorts"])], "      ")
@@ -58,12 +77,16 @@ def _group(group: Record) -> Iterator[str]:
 def _cohort(cohort: Record) -> list[str]:
     ranks, step, first = cohort["ranks"], cohort["operation"], cohort["first"]
     if len(ranks) > _WIDEST_RANKS:
-        ranks = f"{ranks[:_WIDEST_RANKS].rpartition(',')[0]},... ({cohort['count']:,})"
+        ranks = f"{_shortened(ranks)} ({cohort['count']:,})"
     process = _process(first) if first and cohort["count"] == 1 else ""
     if step is None:
-        return [ranks, cohort["state"], "", "", "", process]
+        return [ranks, cohort["state"], cohort.get("fate") or "", "", "", process]
     title = f"{'in' if cohort['state'] == 'waiting' else 'after'} {step['title']}"
     return [ranks, cohort["state"], title, span(step["age"]), step["site"], process]
+
+
+def _shortened(ranks: str) -> str:
+    return ranks if len(ranks) <= _WIDEST_RANKS else f"{ranks[:_WIDEST_RANKS].rpartition(',')[0]},..."
 
 
 def _operations(alike: list[Record]) -> Iterator[str]:

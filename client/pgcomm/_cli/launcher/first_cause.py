@@ -49,14 +49,17 @@ async def _pids_at_fault(url: str, job: str) -> list[int]:
 
 
 def describe_exit(process: Process) -> str:
+    return f"{process.name} (pid {process.pid}) {how_it_exited(process)}"
+
+
+def how_it_exited(process: Process) -> str:
     return_code = process.exited.result()
-    who = f"{process.name} (pid {process.pid})"
     if return_code >= 0:
-        return f"{who} exited with status {return_code}"
+        return f"exited with status {return_code}"
     try:
-        return f"{who} was killed by {signal.Signals(-return_code).name}"
+        return f"was killed by {signal.Signals(-return_code).name}"
     except ValueError:  # real-time signals have no names
-        return f"{who} was killed by signal {-return_code}"
+        return f"was killed by signal {-return_code}"
 
 
 def exit_status(process: Process) -> int:

@@ -77,8 +77,12 @@ class Process:
         )
 
     @property
+    def return_code(self) -> int | None:
+        return self.exited.result() if self.exited.done() else None
+
+    @property
     def failed(self) -> bool:
-        return self.exited.done() and self.exited.result() != 0
+        return bool(self.return_code)
 
     def send_signal(self, number: int) -> None:
         """A warning goes to the process alone, other signals to its group too. Harmless once it has ended."""

@@ -1,21 +1,33 @@
 """Runs the ranks of one host, and a private daemon if they need one, until they finish or one fails."""
 
 import asyncio
+import contextlib
 import functools
 import math
 import os
 import re
 import secrets
 import signal
+import socket
 import time
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
+from pgcomm._base.errors import Error
 from pgcomm._base.settings import daemon_target
 from pgcomm._cli.launcher.console import STDERR, STDOUT, Console, Source
-from pgcomm._cli.launcher.first_cause import describe_exit, exit_status, find_first_cause, last_words
+from pgcomm._cli.launcher.first_cause import (
+    describe_exit,
+    exit_status,
+    find_first_cause,
+    how_it_exited,
+    last_words,
+)
 from pgcomm._cli.launcher.process import Process, any_of
+from pgcomm._cli.launcher.tracing import Tracing
 from pgcomm._control import own_daemon
+from pgcomm._control.ask import ask_daemon
+from pgproto import messages as m
 from pgproto.text import name_ranks, printable
 
 _STOPPING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
@@ -23,6 +35,7 @@ _OTHER_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGXCPU)
 GRACE = 10.0
 GRACE_AFTER_SIGTERM = 300.0  # for a checkpoint. A scheduler that sends it has a deadline of its own
 _KILL_TIMEOUT = 10.0
+_NOTICE_TIMEOUT = 2.0
 _INTERRUPTED_OUTPUT_TIMEOUT = 2.0
 
 
@@ -36,6 +49,7 @@ class Launch:
     variables: Mapping[str, str] = field(default_factory=dict)
     max_restarts: int = 0
     grace: float | None = None
+    trace: str | None = None  # the file to write it to
     plain: bool = False  # no prefixes and no opening line, for ranks that print one report together
 
 
@@ -43,7 +57,8 @@ def supervise(launch: Launch, name: str) -> int:
     """Return the exit status for the launcher, whose messages begin with `name`."""
 
     async def main() -> int:
-        return await _Supervisor(launch, Console(name)).run()
+        with contextlib.nullcontext() if launch.trace is None else Tracing(launch.trace) as tracing:
+            return await _Supervisor(launch, Console(name), tracing).run()
 
     if launch.url is not None:
         daemon_target(launch.url, None)  # one error for a bad address, and not one from each rank
@@ -60,12 +75,14 @@ def _threads_per_rank(ranks: int) -> int:
 
 
 class _Supervisor:
-    def __init__(self, launch: Launch, console: Console) -> None:
+    def __init__(self, launch: Launch, console: Console, tracing: Tracing | None) -> None:
+        self._tracing = tracing
         self._launch = launch
         self._console = console
         self._url = launch.url or ""
         self._daemon: Process | None = None
         self._ranks: dict[int, Process] = {}
+        self._replaced: list[Process] = []
         self._restarts = dict.fromkeys(launch.ranks, 0)
         self._interrupted: asyncio.Future[int] = asyncio.get_running_loop().create_future()
         self._stopping_since = math.inf
@@ -78,8 +95,11 @@ class _Supervisor:
         job.cancel()
         await asyncio.wait([job])
         number = self._interrupted.result() if self._interrupted.done() else signal.SIGTERM
-        await self._stop(self._ranks.values(), number)
+        await self._stop_ranks(number, self._why_it_stops(job))
         await self._stop([self._daemon] if self._daemon else [], signal.SIGKILL)  # it heeds no other
+        if self._tracing is not None:
+            ranks = [*self._replaced, *self._ranks.values()]
+            self._console.note(printable(self._tracing.write(self._launch.job, ranks)))
 
         report = asyncio.create_task(self._report(job))
         await any_of(report, self._interrupted)
@@ -122,7 +142,7 @@ class _Supervisor:
             if not listening.done() and (address := own_daemon.address_in(data)):
                 listening.set_result(str(address))
 
-        command = [*own_daemon.COMMAND, *own_daemon.ON_LOOPBACK, "--log-level", "warning"]
+        command = [*own_daemon.COMMAND, "--log-level", "warning"]
         warnings = functools.partial(self._console.write, Source(STDERR, b"[daemon] "))
         with own_daemon.shielded():
             daemon = Process(
@@ -148,12 +168,13 @@ class _Supervisor:
             # What it left running may hold memory or a GPU that its replacement needs.
             await any_of(process.gone)
             await any_of(process.drained)
+            self._replaced.append(process)
             self._restarts[rank] += 1
             self._console.note(f"{describe_exit(process)}; restart {self._restarts[rank]} of {allowed}")
 
     def _start_rank(self, rank: int) -> Process:
         launch = self._launch
-        environment = os.environ | launch.variables
+        environment = os.environ | launch.variables | (self._tracing.variables if self._tracing else {})
         environment |= {
             "PGCOMM_URL": self._url,
             "PGCOMM_JOB": launch.job,
@@ -175,6 +196,36 @@ class _Supervisor:
             stderr=functools.partial(self._console.write, Source(STDERR, prefix)),
             reads_stdin=rank == 0,
         )
+
+    def _why_it_stops(self, job: asyncio.Task[Process | None]) -> str:
+        launcher = f"its launcher on {socket.gethostname()}"
+        if self._interrupted.done():
+            return f"{launcher} got {signal.Signals(self._interrupted.result()).name}"
+        cause = None if job.cancelled() or job.exception() else job.result()
+        return f"{launcher} {'failed' if cause is None else f'saw that {describe_exit(cause)}'}"
+
+    async def _stop_ranks(self, number: int, reason: str) -> None:
+        """The daemon hears of it first, or it would blame whichever rank went first."""
+        # A scheduler may have sent the ranks the same signal a moment before.
+        in_this_stop = (None, -number) if self._interrupted.done() else (None,)
+        ranks = sorted(self._ranks.values(), key=lambda each: each.exit_time)
+        stopping = [each.pid for each in ranks if each.pid and each.return_code in in_this_stop]
+        notice = m.Stop(socket.gethostname(), reason, stopping)
+        if stopping:
+            await self._tell_daemon(notice)
+        await self._stop(self._ranks.values(), number)
+        notice.exits = [m.Exit(each.pid, how_it_exited(each)) for each in ranks if each.pid and each.failed]
+        if notice.exits:
+            await self._tell_daemon(notice)
+
+    async def _tell_daemon(self, notice: m.Stop) -> None:
+        """Unless it is the private one, which goes too. The ranks' grace matters more than its answer."""
+        if self._launch.url is not None:
+            with contextlib.suppress(Error, TimeoutError):
+                async with asyncio.timeout(_NOTICE_TIMEOUT):
+                    await ask_daemon(
+                        daemon_target(self._url, None, self._launch.job), notice, _NOTICE_TIMEOUT
+                    )
 
     async def _stop(self, processes: Iterable[Process], number: int) -> None:
         by_task = {process.gone: process for process in processes}
