@@ -62,10 +62,14 @@ system-packages: .venv/.installed
 		apt-get update -qq && \
 		DEBIAN_FRONTEND=noninteractive apt-get install -qq -y --no-install-recommends $(SYSTEM_PACKAGES); \
 	fi
-	@# Unpacked and not installed, because installing it would start a service.
+	@# Unpacked and not installed, because installing them would start services.
 	@if command -v apt-get >/dev/null && ! command -v etcd >/dev/null && [ ! -x .venv/etcd/usr/bin/etcd ]; then \
 		[ "$$(id -u)" != 0 ] || apt-get update -qq; \
 		cd .venv && apt-get download -qq etcd-server && dpkg -x etcd-server_*.deb etcd && rm etcd-server_*.deb; \
+	fi
+	@if command -v apt-get >/dev/null && ! command -v nginx >/dev/null && [ ! -x .venv/nginx/usr/sbin/nginx ]; then \
+		[ "$$(id -u)" != 0 ] || apt-get update -qq; \
+		cd .venv && apt-get download -qq nginx && dpkg -x nginx_*.deb nginx && rm nginx_*.deb; \
 	fi
 
 clean:

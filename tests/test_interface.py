@@ -93,7 +93,7 @@ def daemon_variables():
 
 def routes(server):
     served = site.Site(server)
-    parts_of_the_page = site._FILES.keys() - {"/"}
+    parts_of_the_page = served._files.keys() - {"/"}
     yield from (f"GET {path}" for path in (served._probes | served._routes).keys() - parts_of_the_page)
     yield from (f"GET /status?{name}" for name in site._STATUS_PARAMETERS)
 

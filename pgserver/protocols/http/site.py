@@ -3,9 +3,10 @@
 import ipaddress
 import json
 import ssl
+from collections.abc import Callable
 from http import HTTPStatus
 from importlib import resources
-from typing import Protocol
+from typing import Any, Protocol
 
 from pgproto import messages as m
 from pgproto.errors import Code
@@ -14,16 +15,17 @@ from pgproto.text import is_ranges
 from pgserver.core.access import OWNER_ONLY, Access, Rights
 from pgserver.core.refusal import Refusal
 from pgserver.net.connection import Connection
+from pgserver.protocols.http import timeline
 from pgserver.protocols.http.conversation import HttpConversation, Route
 from pgserver.protocols.http.exchange import HttpError, Request, Response
 from pgserver.protocols.http.metrics import Metrics, Observed
 from pgserver.protocols.local import LocalSession
 
-_FILES = {
-    "/": ("index.html", "text/html; charset=utf-8"),
-    "/page.css": ("page.css", "text/css; charset=utf-8"),
-    "/page.js": ("page.js", "text/javascript; charset=utf-8"),
-    "/icon.svg": ("icon.svg", "image/svg+xml"),
+_CONTENT_TYPES = {
+    "html": "text/html; charset=utf-8",
+    "css": "text/css; charset=utf-8",
+    "js": "text/javascript; charset=utf-8",
+    "svg": "image/svg+xml",
 }
 _STATUS_PARAMETERS = ("job", "ranks", "stacks")
 
@@ -42,11 +44,18 @@ class Site:
         self._metrics = Metrics(server)
         folder = resources.files("pgserver.protocols.http") / "static"
         self._files = {
-            path: Response((folder / name).read_bytes(), kind) for path, (name, kind) in _FILES.items()
+            f"/{file.name}": Response(file.read_bytes(), kind)
+            for file in folder.iterdir()
+            if (kind := _CONTENT_TYPES.get(file.name.rpartition(".")[2]))
         }
+        self._files["/"] = self._files.pop("/index.html")
         # Probes come with no token, under any host name, and often without TLS.
         self._probes: dict[str, Route] = {"/healthz": self._health, "/readyz": self._readiness}
-        self._routes: dict[str, Route] = {"/metrics": self._scrape, "/status": self._status}
+        self._routes: dict[str, Route] = {
+            "/metrics": self._scrape,
+            "/status": self._status,
+            "/timeline": self._timeline,
+        }
         self._routes |= dict.fromkeys(self._files, self._file)
 
     def accept(self, connection: Connection) -> HttpConversation:
@@ -97,13 +106,24 @@ class Site:
         conversation.respond(self._metrics.response())
 
     def _status(self, request: Request, conversation: HttpConversation) -> None:
+        self._ask(conversation, self._rights(request), _status_query(request.parameters), lambda found: found)
+
+    def _timeline(self, request: Request, conversation: HttpConversation) -> None:
+        self._ask(conversation, self._rights(request), _timeline_query(request.parameters), timeline.describe)
+
+    def _ask(
+        self,
+        conversation: HttpConversation,
+        rights: Rights,
+        query: m.Message,
+        describe: Callable[[Any], object],
+    ) -> None:
         def answer(reply: m.Message) -> None:
             if isinstance(reply, m.Ok):
-                conversation.respond(Response(json.dumps(reply.value).encode(), "application/json"))
+                conversation.respond(Response(json.dumps(describe(reply.value)).encode(), "application/json"))
             else:
                 conversation.respond(_refused(reply).response)
 
-        rights, query = self._rights(request), _status_query(request.parameters)
         try:
             session = LocalSession(self._server, "", rights, on_end=conversation.connection.close)
         except Refusal as refused:
@@ -125,10 +145,16 @@ def _status_query(parameters: dict[str, str]) -> m.Status:
     return m.Status(job, stacks == "1", Ranks(ranks))
 
 
+def _timeline_query(parameters: dict[str, str]) -> m.Trace:
+    if parameters.keys() != {"job", "group", "ranks"} or not is_ranges(parameters["ranks"]):
+        raise HttpError(HTTPStatus.BAD_REQUEST, "it needs job, group and ranks, as in ranks=0-2,7")
+    return m.Trace(parameters["job"], parameters["group"], Ranks(parameters["ranks"]), timeline.OPERATIONS)
+
+
 def _refused(reply: m.Message) -> HttpError:
     assert isinstance(reply, m.Refused)
-    status = HTTPStatus.FORBIDDEN if reply.code == Code.AUTH else HTTPStatus.SERVICE_UNAVAILABLE
-    return HttpError(status, reply.message)
+    statuses: dict[str, HTTPStatus] = {Code.AUTH: HTTPStatus.FORBIDDEN, Code.INVALID: HTTPStatus.NOT_FOUND}
+    return HttpError(statuses.get(reply.code, HTTPStatus.SERVICE_UNAVAILABLE), reply.message)
 
 
 def _is_local_name(host: str | None) -> bool:

@@ -1,6 +1,7 @@
 import pytest
 
 from tests.server.web.browsing import TOKEN_FILE
+from tests.server.web.chromium import open_page
 from tests.support.daemon import Daemon
 
 
@@ -11,3 +12,10 @@ def locked(tmp_path_factory):
     path.write_text(TOKEN_FILE)
     with Daemon("--token-file", str(path)) as daemon:
         yield daemon
+
+
+@pytest.fixture
+def page():
+    """A browser for each test: Playwright keeps a loop running, which would break async tests meanwhile."""
+    with open_page() as opened:
+        yield opened

@@ -1,38 +1,20 @@
 """The status page in real Chromium."""
 
+import contextlib
 import io
-import shutil
+from types import SimpleNamespace
 
-import pytest
 from PIL import Image
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
-from tests.server.web.browsing import ADMIN, TEAM
-from tests.support.daemon import Daemon
+from pgproto import messages as m
+from tests.client.cli.commands import wait_until
+from tests.server.web.browsing import ADMIN, TEAM, status
+from tests.support.daemon import Daemon, Restartable
 from tests.support.scripted_ranks import ScriptedGroup
+from tests.support.steps import Simulation, late
 
-PATIENCE_MS = 60_000
 MARKUP = '<img src=x onerror="document.title=1"><b>bold</b>'
-
-
-@pytest.fixture
-def page():
-    """A browser for each test: Playwright keeps a loop running, which would break async tests meanwhile."""
-    program = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
-    if program is None:
-        pytest.skip("Chromium is not installed")
-    expect.set_options(timeout=PATIENCE_MS)
-    with sync_playwright() as playwright:
-        offline = ["--disable-quic", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
-        browser = playwright.chromium.launch(executable_path=program, args=offline)
-        page = browser.new_page()
-        page.set_default_timeout(PATIENCE_MS)
-        page.errors, page.requested = [], []
-        page.on("pageerror", lambda error: page.errors.append(error.message))
-        page.on("console", lambda message: page.errors.append(message.text))
-        page.on("request", lambda request: page.requested.append(request.url))
-        yield page
-        browser.close()
 
 
 def address(daemon):
@@ -65,13 +47,14 @@ def test_it_follows_a_job_from_start_to_failure(page):
             expect(page.locator("#steps tr").last).to_contain_text("finished all_reduce #117")
             page.get_by_role("button", name="Python stacks").click()
             expect(page.locator("#stacks")).to_contain_text("in load_batch")
-            page.keyboard.press("Escape")
 
             ranks.kill(42)
+            expect(page.locator("#rank-facts")).to_contain_text("dead: died")
+            page.keyboard.press("Escape")
             expect(cell(page, 42)).to_have_attribute("data-state", "dead")
         expect(page.locator(".phase")).to_contain_text("ended")
         expect(page.locator(".verdict")).to_have_text("rank 42 (node5, pid 1042) died")
-        expect(page.locator('.grid i[data-state="blamed"]')).to_have_attribute("data-rank", "42")
+        expect(page.locator('.grid i[data-state="dead"]')).to_have_attribute("data-rank", "42")
 
         page.get_by_label("Filter jobs").fill("other")
         expect(page.locator(".job")).to_have_count(0)
@@ -94,7 +77,7 @@ def test_it_asks_for_a_token_and_shows_foreign_text_as_text(page, locked):
         job = page.locator(".job", has_text=f"team-{MARKUP}")
         expect(job.locator("h3")).to_have_text(MARKUP)
         expect(page.locator("#jobs")).not_to_contain_text("hidden")
-        job.get_by_role("button", name="rank 1").click()
+        job.locator(".ranks", has_text="rank 1").click()
         expect(page.locator("#steps .arguments").first).to_contain_text(f"shape={MARKUP}")
         page.get_by_role("button", name="Close").click()
         mine.fail(1, f"raised {MARKUP}")
@@ -109,3 +92,102 @@ def test_it_asks_for_a_token_and_shows_foreign_text_as_text(page, locked):
         page.get_by_role("button", name="Forget token").click()
         expect(page.locator("#sign-in")).to_be_visible()
         expect(page.locator(".job")).to_have_count(0)
+
+
+def test_a_link_opens_a_job_with_its_timeline_or_a_rank_and_it_all_fits_a_phone(page):
+    job = Simulation(4).steps(120, late({2: 0.005}))
+    with (
+        Daemon() as daemon,
+        ScriptedGroup(daemon, "résumé & co", 40) as ranks,
+        ScriptedGroup(daemon, "other", 1),
+    ):
+        page.set_viewport_size({"width": 390, "height": 800})
+        page.goto(address(daemon))
+        page.get_by_label("Filter jobs").fill("RESUME")
+        expect(page.locator(".job h2")).to_have_text(["résumé & co"])
+        page.get_by_role("link", name="timeline").click()
+
+        def straggles():
+            ranks.follow(job, role=lambda rank: 2 if rank == 33 else 0)
+            return page.locator(".grid .straggler").count()
+
+        wait_until(straggles, "there is a verdict")
+        page.reload()
+        expect(page.locator(".job")).to_have_count(1)
+        expect(page.locator(".verdict")).to_contain_text("rank 33 (node4, pid 1033) was last in 100 of")
+        expect(page.locator(".who")).to_have_text([f"rank {rank}" for rank in (*range(15), 33)])
+        expect(page.locator(".share")).to_have_text(["20%"] * 15 + ["0%"])
+        widths = [row.locator("i").last.bounding_box()["width"] for row in page.locator(".track").all()[-2:]]
+        assert widths[0] > 4 * widths[1]
+        page.get_by_label("Next ranks").click()
+        expect(page.locator(".who").first).to_have_text("rank 15")
+
+        ranks.hold_up(range(0, 40, 2), site="/a/long/path" * 8 + ".py:31")
+        expect(page.locator(".cohorts")).to_contain_text("late")
+        overflowing = "all => all.filter(each => each.getBoundingClientRect().right > 390).length"
+        assert page.locator("body *:not(.track *)").evaluate_all(overflowing) == 0
+
+        cell(page, 0).focus()
+        for key in ("End", "ArrowUp", "ArrowDown", "ArrowLeft", "Enter"):
+            page.keyboard.press(key)
+        expect(page.locator("#rank-name")).to_contain_text("Rank 38 ")
+        link = page.url
+        page.keyboard.press("Escape")
+        expect(cell(page, 38)).to_be_focused()
+        page.goto("about:blank")
+        page.goto(link)
+        expect(page.locator("#rank-facts")).to_contain_text("pid 1038")
+        assert page.locator("dialog *").evaluate_all(overflowing) == 0
+    assert [each for each in page.errors if "Failed to load" not in each] == []
+
+
+def test_failures_come_first_with_all_their_causes_and_the_list_keeps_still(page):
+    with Daemon() as daemon, contextlib.ExitStack() as stack:
+        for attempt in range(5):
+            with ScriptedGroup(daemon, "z-crashed", 2) as ranks:
+                ranks.fail(1, f"raised Error{attempt}")
+        *_, stepping = [stack.enter_context(ScriptedGroup(daemon, f"job-{at:02}", 2)) for at in range(30)]
+        answer = {}
+
+        def freeze_answer():
+            """A busy machine could make any of these ranks look silent."""
+
+            def all_answered():
+                answer["next"] = status(daemon)
+                return "silent" not in str(answer["next"])
+
+            wait_until(all_answered, "all ranks answer")
+            answer["now"] = answer["next"]
+
+        freeze_answer()
+        page.route(lambda url: url.endswith("/status?"), lambda route: route.fulfill(json=answer["now"]))
+        page.goto(address(daemon))
+        names, card = page.locator(".job h2"), page.locator(".job", has_text="job-29")
+        expect(names.first).to_have_text("z-crashed")
+        expect(page).to_have_title("(1) pgcomm")
+
+        stepping.hold_up([1], age=6)
+        freeze_answer()
+        expect(card.locator(".phase")).to_have_text("held up")
+        before = names.all_text_contents(), card.bounding_box(), page.title()
+        stepping.do([0, 1])
+        wait_until(lambda: freeze_answer() or "has waited" not in str(answer["now"]), "the wait is over")
+        expect(card.locator(".phase")).to_have_text("live")
+        assert (names.all_text_contents(), card.bounding_box(), page.title()) == before
+        assert (before[0][1], before[2]) == ("job-29", "(2) pgcomm")
+
+        page.get_by_role("link", name="2 earlier endings").click()
+        expect(page.locator(".endings li").last).to_contain_text("raised Error0")
+        page.go_back()
+        expect(names).to_have_count(31)
+
+
+def test_it_says_when_nothing_happens_and_when_the_daemon_has_lost_its_state(page):
+    with Restartable() as daemon, ScriptedGroup(daemon, "train", 2) as ranks:
+        ranks.follow(SimpleNamespace(pace=lambda *_: m.Pace(0, 0.0, 0.0, 600.0), timeline=lambda *_: None))
+        page.goto(address(daemon))
+        expect(page.locator(".phase")).to_contain_text("idle for 1")
+        expect(page.locator(".verdict")).to_contain_text("nothing has happened for 6")
+        daemon.restart()
+        expect(page.locator("#restart")).to_contain_text("without its state. It had 1 job.")
+        expect(page.locator("#empty")).to_contain_text("The daemon started")

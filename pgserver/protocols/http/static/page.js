@@ -1,240 +1,56 @@
-// Polls /status and draws it. Text from the daemon enters the page through `write` only, as text.
+// Polls the daemon, and draws what the address asks for.
+
+import { prioritise } from "./attention.js";
+import { ask, TokenRefused } from "./daemon.js";
+import { byId, write } from "./dom.js";
+import { drawJobs } from "./jobs.js";
+import { chosenJob, linkTo, place } from "./place.js";
+import { drawRank } from "./rank.js";
+import { count, plain, span } from "./words.js";
 
 const PERIOD_MS = 1000;
-const PATIENCE_MS = 5000;
-const LONG_WAIT_SECONDS = 5;
-const MOODS = ["failing", "held-up", "well", "over"];
-const FAILED_STATES = ["dead", "blamed", "silent", "disconnected"];
 
-const byId = (id) => document.getElementById(id);
 let latest = null;
-let inspected = null;
+let heard = null;
+let wake = () => {};
 
-// Changing the page in place, so that a selection or the focus survives each poll
-
-function write(element, text) {
-  if (element.textContent !== text) element.textContent = text;
-}
-
-function fill(root, texts) {
-  for (const [name, text] of Object.entries(texts)) write(root.querySelector(`.${name}`), text);
-}
-
-/** Give `parent` one copy of a template for each item, keeping the copies whose key is still there. */
-function mirror(parent, template, items, keyOf, draw) {
-  const unused = new Map([...parent.children].map((child) => [child.key, child]));
-  const children = items.map((item, index) => {
-    const key = keyOf(item, index);
-    const child = unused.get(key) ?? byId(template).content.firstElementChild.cloneNode(true);
-    unused.delete(key);
-    child.key = key;
-    draw(child, item);
-    return child;
-  });
-  for (const child of unused.values()) child.remove();
-  children.forEach((child, index) => {
-    if (parent.children[index] !== child) parent.insertBefore(child, parent.children[index] ?? null);
-  });
-}
-
-const byPosition = (_, index) => index;
-
-// Words
-
-function count(number, noun) {
-  return `${number.toLocaleString("en")} ${noun}${number === 1 ? "" : "s"}`;
-}
-
-function span(seconds) {
-  for (const [unit, length] of [["d", 86400], ["h", 3600], ["min", 60]]) {
-    if (seconds >= 2 * length) return `${Math.round(seconds / length)} ${unit}`;
-  }
-  return `${Math.max(0, seconds).toFixed(seconds < 10 ? 1 : 0)} s`;
-}
-
-function* eachRank(ranges) {
-  for (const run of ranges.split(",").filter(Boolean)) {
-    const [first, last = first] = run.split("-").map(Number);
-    for (let rank = first; rank <= last; rank++) yield rank;
-  }
-}
-
-// What deserves a look
-
-function mood(group) {
-  const some = (test) => group.cohorts.some(test);
-  if (group.state === "ended") return "over";
-  if (some((cohort) => FAILED_STATES.includes(cohort.state))) return "failing";
-  const stuck = some((cohort) => cohort.state === "waiting" && cohort.operation?.age >= LONG_WAIT_SECONDS);
-  return stuck || group.state !== "live" ? "held-up" : "well";
-}
-
-function phase(group) {
-  if (group.state === "ended") return `ended ${span(group.ago)} ago`;
-  return group.state === "live" && mood(group) !== "well" ? "held up" : group.state;
-}
-
-function urgency(job) {
-  const moods = job.groups.map(mood);
-  return Math.min(MOODS.length, ...moods.map((each) => MOODS.indexOf(each)));
-}
-
-/** A group that failed and whose processes are gone is drawn like one that is still there. */
-function remains(job, now) {
-  const last = new Map(job.endings.map((ending) => [ending.group, ending]));
-  for (const group of job.groups) last.delete(group.name);
-  return [...last.values()].filter((ending) => ending.ranks).map((ending) => ({
-    name: ending.group,
-    state: "ended",
-    generation: ending.generation,
-    size: ending.size,
-    verdict: ending.message,
-    cohorts: [{ state: "blamed", ranks: ending.ranks }],
-    ago: now - ending.at,
-  }));
-}
-
-// Drawing
-
-function drawStatus() {
-  const all = latest?.jobs ?? [];
-  const wanted = byId("filter").value.trim().toLowerCase();
-  const jobs = all.filter((job) => job.name.toLowerCase().includes(wanted));
-  jobs.sort((one, other) => urgency(one) - urgency(other));
-  mirror(byId("jobs"), "job", jobs, (job) => job.name, drawJob);
+function draw() {
+  const { jobs: all, inTrouble } = prioritise(latest?.jobs ?? [], latest?.now);
+  const chosen = chosenJob();
+  const wanted = plain(byId("filter").value.trim());
+  const jobs = all.filter((job) => (chosen === undefined ? plain(job.name).includes(wanted) : job.name === chosen));
+  drawJobs(jobs, latest?.now, chosen !== undefined || all.length === 1);
 
   const groups = all.flatMap((job) => job.groups);
   const ranks = groups.reduce((sum, group) => sum + group.size, 0);
-  const troubled = groups.filter((group) => mood(group) !== "well").length;
   const totals = [count(all.length, "job"), count(groups.length, "group"), count(ranks, "rank")];
   write(byId("totals"), latest ? totals.join(" · ") : "");
-  document.title = troubled ? `(${troubled}) pgcomm` : "pgcomm";
+  document.title = `${inTrouble ? `(${inTrouble}) ` : ""}${chosen === undefined ? "" : `${chosen} · `}pgcomm`;
+  byId("all-jobs").hidden = chosen === undefined;
+  byId("filter").hidden = chosen !== undefined;
   byId("empty").hidden = !latest || jobs.length > 0;
-  write(byId("empty"), all.length ? "No job matches the filter." : "No jobs. They appear here as they connect.");
+  if (latest) write(byId("empty"), whyEmpty(chosen));
 }
 
-function drawJob(element, job) {
-  fill(element, { name: job.name, facts: `${count(job.clients, "client")} · ${count(job.keys, "key")}` });
-  const ended = remains(job, latest.now);
-  const groups = [...job.groups, ...ended];
-  mirror(element.querySelector(".groups"), "group", groups, (group) => group.name, (child, group) =>
-    drawGroup(child, job, group),
-  );
-  const isDrawn = (ending) => groups.some((group) => group.name === ending.group && group.generation === ending.generation);
-  const endings = job.endings.filter((ending) => !isDrawn(ending)).reverse();
-  mirror(element.querySelector(".endings"), "ending", endings, byPosition, (child, ending) =>
-    fill(child, {
-      when: `${ending.group}, generation ${ending.generation}, ended ${span(latest.now - ending.at)} ago`,
-      message: ending.message,
-    }),
-  );
+function whyEmpty(chosen) {
+  if (chosen !== undefined) return `There is no job named ${chosen}.`;
+  if (latest.jobs.length) return "No job matches the filter.";
+  return `No jobs. They appear here as they connect. The daemon started ${span(latest.now - latest.started)} ago.`;
 }
 
-function drawGroup(element, job, group) {
-  const facts = [
-    group.generation !== null && `generation ${group.generation}`,
-    group.size && count(group.size, "rank"),
-    group.commits && count(group.commits, "commit"),
-  ];
-  element.dataset.mood = mood(group);
-  fill(element, {
-    name: group.name,
-    facts: facts.filter(Boolean).join(" · "),
-    phase: phase(group),
-    verdict: group.verdict,
-  });
-  const hasMembers = group.state === "live" || group.state === "regrouping";
-  const choose = hasMembers ? (rank) => inspect({ job: job.name, group: group.name, rank }) : null;
-  drawGrid(element.querySelector(".grid"), group, choose);
-  mirror(element.querySelector(".cohorts"), "cohort", group.cohorts, byPosition, (row, cohort) =>
-    drawCohort(row, cohort, choose),
-  );
-}
-
-function drawGrid(grid, group, choose) {
-  if (grid.childElementCount !== group.size) {
-    grid.dataset.scale = group.size <= 64 ? "few" : group.size <= 1536 ? "many" : "vast";
-    grid.replaceChildren();
-    for (let rank = 0; rank < group.size; rank++) {
-      grid.appendChild(document.createElement("i")).dataset.rank = rank;
-    }
+async function poll() {
+  const status = await ask("status");
+  const job = status.jobs.find((each) => each.name === chosenJob());
+  if (job?.earlier_endings) {
+    const [whole = job] = (await ask("status", { job: job.name, ranks: 0 })).jobs;
+    Object.assign(job, { endings: whole.endings, earlier_endings: 0 });
   }
-  const states = new Array(group.size).fill("left");
-  for (const cohort of group.cohorts) {
-    for (const rank of eachRank(cohort.ranks)) states[rank] = cohort.state;
+  if (latest && status.instance !== latest.instance) {
+    const at = new Date(1000 * status.started).toLocaleTimeString();
+    write(byId("restart"), `The daemon restarted at ${at} without its state. It had ${count(latest.jobs.length, "job")}.`);
+    byId("restarted").hidden = false;
   }
-  [...grid.children].forEach((cell, rank) => {
-    if (cell.dataset.state !== states[rank]) {
-      cell.dataset.state = states[rank];
-      cell.title = `rank ${rank}: ${states[rank]}`;
-    }
-  });
-  grid.classList.toggle("inspectable", Boolean(choose));
-  grid.onclick = ({ target }) => target.dataset.rank && choose?.(Number(target.dataset.rank));
-}
-
-function drawCohort(row, cohort, choose) {
-  const step = cohort.operation;
-  row.querySelector(".swatch").dataset.state = cohort.state;
-  fill(row, {
-    state: cohort.state,
-    ranks: `${/\D/.test(cohort.ranks) ? "ranks" : "rank"} ${cohort.ranks}`,
-    operation: step ? `${cohort.state === "waiting" ? "in" : "after"} ${step.title}` : "",
-    age: step ? span(step.age) : "",
-    site: step?.site ?? "",
-  });
-  const button = row.querySelector(".ranks");
-  button.disabled = !choose;
-  button.onclick = () => choose(cohort.first.rank);
-}
-
-function drawRank(member, facts, stacks) {
-  const steps = [
-    ...(member?.history ?? []).map((step) => [step, `finished ${step.title}`, `called ${span(step.age)} ago`]),
-    ...(member?.waiting ?? []).map((step) => [step, `waiting in ${step.title}`, `for ${span(step.age)}`]),
-  ];
-  write(byId("rank-facts"), facts);
-  mirror(byId("steps"), "step", steps, byPosition, (row, [step, operation, age]) => {
-    const shown = Object.entries(step.arguments).filter(([name]) => !["operation", "label", "tag"].includes(name));
-    fill(row, { operation, age, arguments: shown.map((pair) => pair.join("=")).join(" "), site: step.site });
-  });
-  byId("stacks").hidden = !stacks;
-  write(byId("stacks"), member?.stacks ?? "This rank sent no stacks.");
-}
-
-// Talking to the daemon
-
-class TokenRefused extends Error {}
-
-async function fetchStatus(parameters = {}) {
-  const token = sessionStorage.getItem("token");
-  // A header holds bytes, one to a character.
-  const headers = token ? { Authorization: `Bearer ${String.fromCharCode(...new TextEncoder().encode(token))}` } : {};
-  const address = `status?${new URLSearchParams(parameters)}`;
-  const response = await fetch(address, { headers, signal: AbortSignal.timeout(PATIENCE_MS) }).catch(() => {
-    throw new Error("the daemon does not answer");
-  });
-  if (response.status === 401) throw new TokenRefused("the daemon does not know this token");
-  if (!response.ok) throw new Error((await response.text()).trim());
-  return response.json();
-}
-
-async function inspect(choice, stacks = false) {
-  const request = (inspected = { ...choice });
-  write(byId("rank-name"), `Rank ${choice.rank} of ${choice.job} / ${choice.group}`);
-  if (!byId("rank").open) {
-    drawRank(null, "asking…", false);
-    byId("rank").showModal();
-  }
-  try {
-    const status = await fetchStatus({ job: choice.job, ranks: choice.rank, stacks: Number(stacks) });
-    const member = status.jobs[0]?.groups.find((group) => group.name === choice.group)?.ranks[0];
-    if (!member) throw new Error("this rank is gone");
-    const facts = `${member.fate ?? member.state} · ${member.host} · pid ${member.pid}`;
-    if (request === inspected) drawRank(member, facts, stacks);
-  } catch (error) {
-    if (request === inspected) drawRank(null, error.message, false);
-  }
+  [latest, heard] = [status, new Date()];
 }
 
 function setPulse(state, text) {
@@ -248,7 +64,7 @@ async function signIn() {
   write(byId("refusal"), sessionStorage.getItem("token") ? "The daemon does not know that token." : "");
   sessionStorage.removeItem("token");
   latest = null;
-  drawStatus();
+  draw();
   byId("rank").close();
   setPulse("locked", "locked");
   byId("sign-in").hidden = false;
@@ -263,26 +79,36 @@ async function signIn() {
 
 /** A hidden tab does not poll: each status asks ranks what they are doing. */
 async function nextTurn() {
-  await new Promise((resolve) => setTimeout(resolve, PERIOD_MS));
+  await new Promise((resolve) => {
+    wake = resolve;
+    setTimeout(resolve, PERIOD_MS);
+  });
   if (document.hidden) {
     await new Promise((resolve) => document.addEventListener("visibilitychange", resolve, { once: true }));
   }
 }
 
-byId("filter").oninput = drawStatus;
-byId("close").onclick = () => byId("rank").close();
-byId("show-stacks").onclick = () => inspect(inspected, true);
+window.onhashchange = () => {
+  byId("filter").value = place().filter ?? "";
+  draw();
+  if (latest) drawRank();
+  wake();
+};
+byId("filter").value = place().filter ?? "";
+byId("filter").oninput = () => {
+  history.replaceState(null, "", linkTo({ filter: byId("filter").value || undefined }));
+  draw();
+};
+byId("dismiss").onclick = () => (byId("restarted").hidden = true);
 byId("forget").onclick = () => {
   sessionStorage.removeItem("token");
   location.reload();
 };
 
-let heard = null;
 for (;;) {
   try {
-    latest = await fetchStatus();
-    heard = new Date();
-    drawStatus();
+    await poll();
+    draw();
     setPulse("live", `live · ${latest.version}`);
   } catch (error) {
     if (error instanceof TokenRefused) {
@@ -291,5 +117,6 @@ for (;;) {
     }
     setPulse("lost", error.message + (latest ? `; as of ${heard.toLocaleTimeString()}` : ""));
   }
+  drawRank();
   await nextTurn();
 }
