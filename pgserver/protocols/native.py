@@ -14,6 +14,7 @@ from pgserver.net.conversation import Conversation
 from pgserver.protocols.local import Core
 from pgserver.protocols.service import Service
 
+_TLS_ONLY = m.Refused(Code.AUTH.value, "it takes only TLS: write its address with pgcomms://")
 _STILL_HERE = encode(0, m.Heartbeat())
 _WITH_VALUES = frozenset({m.Ok, m.Item, m.Changes})
 
@@ -22,12 +23,14 @@ class NativeService(Service):
     first_bytes = MAGIC[:1]
 
     def accept(self, connection: Connection) -> Conversation:
-        connection.write(PREAMBLE, durable=False)
-        return NativeConversation(self.server, self.server.limits, connection, self._objection(connection))
+        objection = self._objection(connection)
+        # In one piece, so that a client learns of it before it sends its token in the clear.
+        connection.write(PREAMBLE + (encode(0, _TLS_ONLY) if objection is _TLS_ONLY else b""), durable=False)
+        return NativeConversation(self.server, self.server.limits, connection, objection)
 
     def _objection(self, connection: Connection) -> m.Refused | None:
         if self.server.tls is not None and not connection.secure:
-            return m.Refused(Code.AUTH.value, "it takes only TLS: write its address with pgcomms://")
+            return _TLS_ONLY
         if connection.from_stranger():
             return m.Refused(Code.AUTH.value, OWNER_ONLY)
         if connection.surplus:

@@ -13,6 +13,7 @@ from pgserver.core.access import ADMIN, Rights, fingerprint
 from pgserver.errors import StartError
 from pgserver.net.tls import load_context
 from tests.support.daemon import Daemon, Restartable, refusal_to_start
+from tests.support.proxy import Proxy
 
 CLEAN = "Admin-Secret admin\nTeam-Secret job One team-*\n"
 
@@ -150,6 +151,17 @@ async def test_each_mistake_with_tls_is_named_at_once(tmp_path, authority, monke
         assert "certificate is not accepted" in await complaint(daemon.url)
         monkeypatch.setenv("PGCOMM_TLS_CA", str(tmp_path / "absent"))
         assert "No such file" in await complaint(daemon.url)
+
+
+async def test_a_client_that_forgets_the_scheme_keeps_its_token_off_the_wire(tmp_path, authority):
+    authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(tmp_path / "both.pem")
+    with (
+        Daemon("--tls-cert", tmp_path / "both.pem") as daemon,
+        Proxy(daemon.host, daemon.port) as proxy,
+        pytest.raises(pgcomm.AuthError, match="takes only TLS"),
+    ):
+        await pgcomm.connect(proxy.url.removeprefix("pgcomm://"), job="job", token="Team-Secret")
+    assert b"takes only TLS" in proxy.beginning and b"Team-Secret" not in proxy.beginning
 
 
 def test_a_certificate_that_cannot_be_used_is_explained(tmp_path, authority):

@@ -12,6 +12,7 @@ class Proxy:
         self.url = f"pgcomm://127.0.0.1:{self._listener.getsockname()[1]}"
         self.drop_requests = self.drop_replies = self.refuse = False
         self.dropped = threading.Event()
+        self.beginning = bytearray()  # of all that has passed
         self._sockets = []
         self._threads = []
         self._spawn(self._accept)
@@ -63,6 +64,7 @@ class Proxy:
                 if getattr(self, dropping):
                     self.dropped.set()
                 else:
+                    self.beginning += data[: 4096 - len(self.beginning)]
                     sink.sendall(data)
         with contextlib.suppress(OSError):
             sink.shutdown(socket.SHUT_RDWR)

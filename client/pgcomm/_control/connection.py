@@ -17,7 +17,7 @@ import ssl
 from collections import deque
 from collections.abc import Callable, Iterable
 from time import monotonic, sleep
-from typing import Protocol
+from typing import Protocol, TypeVar
 
 from pgcomm._control.tls import Tls
 from pgcomm._runtime import sockets
@@ -26,6 +26,8 @@ from pgproto import messages as m
 from pgproto.address import Address
 from pgproto.errors import ProtocolError
 from pgproto.framing import NO_LIMIT, PREAMBLE, Decoder, encode
+
+T = TypeVar("T")
 
 DIAL_TIMEOUT = 5.0
 HELLO_ID = 1
@@ -59,6 +61,7 @@ class Connection:
         self._background = background
         self._receiver = receiver
         self._greeting: asyncio.Future[m.Message] = background.loop.create_future()
+        self._preamble: asyncio.Future[None] = background.loop.create_future()
         self._listening = False
         self._outbox: deque[tuple[int, bytes | memoryview]] = deque()  # (request id or 0, piece)
         self._inbox: deque[tuple[int, m.Message]] = deque()
@@ -94,15 +97,23 @@ class Connection:
         try:
             self._epoll.register(sock, self._events)
             self._background.loop.add_reader(self._epoll.fileno(), self._attend)
-            self.write(PREAMBLE + encode(HELLO_ID, hello))
-            either: list[asyncio.Future[m.Message] | asyncio.Future[Exception]] = [self._greeting, self.lost]
-            await asyncio.wait(either, timeout=2 * DIAL_TIMEOUT, return_when=asyncio.FIRST_COMPLETED)
+            self.write(PREAMBLE)
+            # A daemon that takes only TLS says so with its preamble, and the token then stays off the wire.
+            if hello.token and not address.tls:
+                await self._hear(self._preamble)
             if not self._greeting.done():
-                raise self.lost.result() if self.lost.done() else TimeoutError()
+                self.write(encode(HELLO_ID, hello))
+            return await self._hear(self._greeting)
         except BaseException:
             self.abort()
             raise
-        return self._greeting.result()
+
+    async def _hear(self, expected: asyncio.Future[T]) -> T:
+        either: list[asyncio.Future[T] | asyncio.Future[Exception]] = [expected, self.lost]
+        await asyncio.wait(either, timeout=2 * DIAL_TIMEOUT, return_when=asyncio.FIRST_COMPLETED)
+        if not expected.done():
+            raise self.lost.result() if self.lost.done() else TimeoutError()
+        return expected.result()
 
     def listen(self, resend: Iterable[tuple[int, bytes]]) -> None:
         """Write these requests ahead of any that callers have queued, and begin to pass frames on."""
@@ -159,6 +170,8 @@ class Connection:
 
     def _deliver(self) -> None:
         inbox = self._inbox
+        if not self._preamble.done() and self._decoder.version is not None:
+            self._preamble.set_result(None)
         if inbox and not self._greeting.done():
             self._greeting.set_result(inbox.popleft()[1])
         while inbox and self._listening:
