@@ -1,0 +1,58 @@
+"""`pgcomm.testing`, as a user's test suite would use it."""
+
+import asyncio
+
+import numpy as np
+import pytest
+
+import pgcomm
+import pgcomm.testing
+
+
+async def test_results_come_by_rank_whatever_the_environment_says(monkeypatch):
+    for name, value in {
+        "RANK": "7",
+        "WORLD_SIZE": "9",
+        "PGCOMM_URL": "127.0.0.1:1",
+        "PGCOMM_TOKEN": "x",
+    }.items():
+        monkeypatch.setenv(name, value)
+
+    async def body(g):
+        await g.barrier()
+        return g.rank, (await g.all_reduce(np.array([g.rank + 1]))).item()
+
+    assert await pgcomm.testing.run(4, body) == [(rank, 10) for rank in range(4)]
+
+
+async def test_the_first_cause_is_raised_and_the_other_ranks_are_stopped():
+    async def body(g):
+        await g.barrier()
+        if g.rank == 2:
+            pytest.fail("the loss is wrong")
+        await (g.all_reduce(np.ones(1)) if g.rank else asyncio.Event().wait())
+
+    with pytest.raises(pytest.fail.Exception, match="the loss is wrong") as raised:
+        await pgcomm.testing.run(3, body)
+    assert raised.value.__notes__ == ["Raised on rank 2 of 3."]
+
+
+async def test_a_mismatch_is_raised_even_if_nobody_awaits_it():
+    async def body(g):
+        g.all_reduce(np.ones(g.rank + 1))
+
+    with pytest.raises(pgcomm.MismatchError):
+        await pgcomm.testing.run(2, body)
+
+
+def test_blocking_code_runs_in_threads():
+    assert pgcomm.testing.run_blocking(3, lambda g: g.all_gather_object(g.rank)) == [[0, 1, 2]] * 3
+    with pytest.raises(ZeroDivisionError):
+        pgcomm.testing.run_blocking(3, lambda g: g.barrier(timeout=600 / g.rank))
+
+
+async def test_a_daemon_alone_serves_one_client_after_another():
+    async with pgcomm.testing.daemon() as url:
+        for count in (1, 2):
+            async with pgcomm.connect(url, job="j") as store:
+                assert await store.add("visits") == count
