@@ -15,6 +15,7 @@ from pathlib import Path
 from prometheus_client.parser import text_string_to_metric_families
 
 import pgcomm
+import pgcomm.testing
 from pgproto.address import Address
 from pgserver.cli.flags import parse_flags
 from pgserver.core.access import Access
@@ -117,7 +118,9 @@ async def http():
 def interface():
     commands = [*flags("pgcomm"), *flags("pgserver")]
     variables = [*client_variables(), *daemon_variables()]
-    return sorted({*python_names(pgcomm), *commands, *variables, *asyncio.run(http())})
+    return sorted(
+        {*python_names(pgcomm), *python_names(pgcomm.testing), *commands, *variables, *asyncio.run(http())}
+    )
 
 
 def test_names_signatures_flags_variables_routes_and_metrics_are_the_recorded_ones():

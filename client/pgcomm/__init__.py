@@ -1,7 +1,7 @@
 """Collective communication for asyncio programs."""
 
 from pgcomm import blocking
-from pgcomm._api.channel import Channel
+from pgcomm._api.channel import Channel, ReduceOp
 from pgcomm._api.group import Group, Member
 from pgcomm._api.join import join
 from pgcomm._api.mesh import Mesh
@@ -48,6 +48,7 @@ __all__ = [
     "PeerError",
     "Publisher",
     "PushReport",
+    "ReduceOp",
     "ServerError",
     "Shard",
     "Store",

@@ -1,17 +1,19 @@
 """The operations that groups and channels share."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any, Self, TypeVar
+from typing import Any, Literal, Self, TypeVar
 
 from pgcomm._api import arguments
 from pgcomm._api.scope import Scope
 from pgcomm._backends.host.objects import pack
+from pgcomm._base.arrays import ArrayLike
 from pgcomm._runtime.operation import Operation
 from pgcomm._runtime.steps import Steps
 from pgcomm._runtime.work import Work
 from pgproto import messages as m
 
-A = TypeVar("A")
+A = TypeVar("A", bound=ArrayLike)
+ReduceOp = Literal["sum", "avg", "prod", "min", "max"]
 
 
 class Channel:
@@ -41,7 +43,7 @@ class Channel:
     def all_reduce(
         self,
         x: A,
-        op: str = "sum",
+        op: ReduceOp = "sum",
         out: A | None = None,
         *,
         label: str | None = None,
@@ -58,7 +60,7 @@ class Channel:
         self,
         x: A,
         root: int = 0,
-        op: str = "sum",
+        op: ReduceOp = "sum",
         *,
         label: str | None = None,
         timeout: float | None = None,
@@ -139,7 +141,7 @@ class Channel:
     def reduce_scatter(
         self,
         x: A,
-        op: str = "sum",
+        op: ReduceOp = "sum",
         out: A | None = None,
         *,
         label: str | None = None,
@@ -224,7 +226,7 @@ class Channel:
 
     def send(
         self,
-        x: Any,
+        x: ArrayLike,
         dst: int,
         tag: int = 0,
         *,
@@ -276,8 +278,8 @@ class Channel:
 
     def exchange(
         self,
-        send: Iterable[tuple[Any, int]] = (),
-        recv: Iterable[tuple[Any, int]] = (),
+        send: Iterable[tuple[ArrayLike, int]] = (),
+        recv: Iterable[tuple[ArrayLike, int]] = (),
         tag: int = 0,
         *,
         label: str | None = None,

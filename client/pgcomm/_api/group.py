@@ -36,6 +36,7 @@ class Member(NamedTuple):
 class Group(Channel):
     """One generation of a group, or a subgroup of one. `join` makes the first.
 
+    A generation lasts until a member fails or regroups. It has all the operations of `Channel`.
     When the generation ends, this object and all that was made from it raise for ever.
     """
 

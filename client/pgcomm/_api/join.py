@@ -29,10 +29,25 @@ def join(
 ) -> Opening[Group]:
     """Join a group: `await join(...)`, or `async with join(...) as g`, which closes the latest generation.
 
-    A fixed group has `rank` and `size`, by default the launcher's. With `min_size` and `max_size` it is
-    elastic: the daemon assigns the ranks, and it first forms at `max_size`, or `settle` seconds after the
-    last arrival. Processes with different `run_id` never share a generation. `timeout` is each operation's
-    default, and a rank that is silent for `liveness` seconds is dead. Cancelling withdraws the arrival.
+    It waits until the group has formed, and also for a daemon that has not started yet. Cancelling
+    withdraws the arrival.
+
+    Args:
+        url: The daemon's address, as `pgcomm://host:port`, `tcp://host:port`, `host:port` or `host`, with
+            IPv6 in brackets. `pgcomms://` means TLS, and standbys follow after commas. The default is
+            `PGCOMM_URL`, or else `127.0.0.1:29600`.
+        job: The job's name. Jobs share nothing. The default is `PGCOMM_JOB`, or else the launcher's.
+        name: The group's name. Groups with different names fail independently.
+        rank: This process's rank in a fixed group. The default is the launcher's.
+        size: The number of ranks in a fixed group. The default is the launcher's.
+        min_size: With `max_size`, it makes the group elastic, and the daemon assigns the ranks.
+        max_size: An elastic group first forms as soon as it has this many members.
+        run_id: Processes with different ids never share a generation. The default is the launch's.
+        token: For a daemon that has tokens. The default is `PGCOMM_TOKEN`.
+        timeout: The seconds that each operation may take by default. `math.inf` waits for ever.
+        join_timeout: The seconds that the join, and each regroup, may take.
+        liveness: The seconds of silence after which this rank counts as dead.
+        settle: An elastic group with `min_size` members first forms this long after the last arrival.
     """
     if min_size is None and max_size is None:
         rank, size = launchers.rank_and_size(rank, size)

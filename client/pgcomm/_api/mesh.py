@@ -30,6 +30,9 @@ class Ranks(Protocol[G_co]):
 class Mesh(Generic[G]):
     """A grid of a group's ranks that holds this rank. `Group.mesh` makes the first. Printing it draws it.
 
+    `mesh["tp"]` or `mesh["tp", "dp"]` is the part along those dimensions that holds this rank. An unknown
+    name is a `KeyError`, and a shape that does not fit a `ValueError`.
+
     Every mesh is a row of ranks, cut into a shape with the last dimension fastest. Slicing picks a new
     row; flattening and unflattening cut the same row in another way. It agrees with NumPy's indexing,
     `transpose` and `reshape`.

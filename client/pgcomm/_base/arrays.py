@@ -7,7 +7,7 @@ import importlib
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,6 +16,22 @@ Shape = tuple[int, ...]
 HostArray = NDArray[Any]
 
 _DLPACK_CPU = 1
+
+
+class _DLPack(Protocol):
+    def __dlpack_device__(self) -> Any: ...
+
+
+class _CudaArray(Protocol):
+    @property
+    def __cuda_array_interface__(self) -> Any: ...
+
+
+class _Buffer(Protocol):
+    def __buffer__(self, flags: int, /) -> memoryview: ...
+
+
+ArrayLike: TypeAlias = _DLPack | _CudaArray | _Buffer | np.generic
 
 
 @dataclass(frozen=True, slots=True, eq=False)

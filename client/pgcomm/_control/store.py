@@ -104,7 +104,7 @@ class Store:
     def add(self, key: str, amount: int = 1, *, timeout: float | None = None) -> Work[int]:
         """Add to a 64-bit counter, kept as decimal text and 0 if absent, and return the sum.
 
-        If cancelled, it may or may not have happened.
+        Like `append`, it keeps the key's `ttl` and owner. If cancelled, it may or may not have happened.
         """
         return self._ask(m.Add(text(key, "key"), integer(amount, "amount"), self._scope), timeout)
 
@@ -307,8 +307,9 @@ def connect(
 ) -> Opening[Store]:
     """Connect to a job's store: `await connect(...)`, or `async with connect(...) as store`.
 
-    It keeps trying for `timeout` seconds, which is also each request's default. Ephemeral keys go once
-    the daemon has heard nothing from this client for `liveness` seconds. Cancelling leaves nothing open.
+    `url`, `job` and `token` are as for `join`. It keeps trying for `timeout` seconds, which is also
+    each request's default. Ephemeral keys go once the daemon has heard nothing from this client for
+    `liveness` seconds. Cancelling leaves nothing open.
     """
     target = settings.target(url, job, token, liveness)
     limit = seconds(timeout, "timeout")

@@ -1,51 +1,14 @@
 import weakref
 from collections.abc import Iterable, Sequence
+from typing import Literal, overload
 
-from pgcomm._api.channel import Channel as AsyncChannel
 from pgcomm._api.group import Group as AsyncGroup
 from pgcomm._api.join import join as async_join
 from pgcomm._api.mesh import Mesh, mesh_over
+from pgcomm._runtime.work import Work
+from pgcomm.blocking._channel import Channel
 from pgcomm.blocking._store import Store
-from pgcomm.blocking._wrap import Closing, opens, operation, waits
-
-
-class Channel(Closing[AsyncChannel]):
-    """`pgcomm.Channel`, with each operation waiting for its result. Ctrl-C cancels it.
-
-    With `wait=False` an operation returns its `Work` instead, which has `wait()`.
-    """
-
-    @property
-    def rank(self) -> int:
-        """This process's rank in the group."""
-        return self.__wrapped__.rank
-
-    @property
-    def size(self) -> int:
-        """The number of ranks."""
-        return self.__wrapped__.size
-
-    all_reduce = operation(AsyncChannel.all_reduce)
-    reduce = operation(AsyncChannel.reduce)
-    broadcast = operation(AsyncChannel.broadcast)
-    broadcast_many = operation(AsyncChannel.broadcast_many)
-    all_gather = operation(AsyncChannel.all_gather)
-    gather = operation(AsyncChannel.gather)
-    scatter = operation(AsyncChannel.scatter)
-    reduce_scatter = operation(AsyncChannel.reduce_scatter)
-    all_to_all = operation(AsyncChannel.all_to_all)
-    all_gather_v = operation(AsyncChannel.all_gather_v)
-    all_to_all_v = operation(AsyncChannel.all_to_all_v)
-    all_gather_object = operation(AsyncChannel.all_gather_object)
-    gather_object = operation(AsyncChannel.gather_object)
-    broadcast_object = operation(AsyncChannel.broadcast_object)
-    barrier = operation(AsyncChannel.barrier)
-    send = operation(AsyncChannel.send)
-    recv = operation(AsyncChannel.recv)
-    send_object = operation(AsyncChannel.send_object)
-    recv_object = operation(AsyncChannel.recv_object)
-    exchange = operation(AsyncChannel.exchange)
-    close = waits(AsyncChannel.close)
+from pgcomm.blocking._wrap import opens, operation, waits
 
 
 class Group(Channel):
@@ -94,7 +57,25 @@ class Group(Channel):
 
     members = waits(AsyncGroup.members)
     close = waits(AsyncGroup.close)
-    commit = operation(AsyncGroup.commit)
+    _commit = operation(AsyncGroup.commit)
+
+    @overload
+    def commit(
+        self, *, label: str | None = None, timeout: float | None = None, wait: Literal[True] = True
+    ) -> None: ...
+    @overload
+    def commit(
+        self, *, label: str | None = None, timeout: float | None = None, wait: Literal[False]
+    ) -> Work[None]: ...
+    @overload
+    def commit(
+        self, *, label: str | None = None, timeout: float | None = None, wait: bool
+    ) -> Work[None] | None: ...
+    def commit(
+        self, *, label: str | None = None, timeout: float | None = None, wait: bool = True
+    ) -> Work[None] | None:
+        """It returns on every survivor or raises on every one; see `pgcomm.Group.commit`."""
+        return self._commit(label=label, timeout=timeout, wait=wait)  # type: ignore[no-any-return]
 
     def channel(self, name: str) -> Channel:
         """The same operations, on host arrays, in an order of their own. One name gives one channel."""

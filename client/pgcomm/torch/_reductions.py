@@ -7,7 +7,16 @@ from typing import NamedTuple
 import torch
 import torch.distributed as dist
 
-_NAMES = {"SUM": "sum", "PREMUL_SUM": "sum", "AVG": "avg", "PRODUCT": "prod", "MIN": "min", "MAX": "max"}
+from pgcomm._api.channel import ReduceOp
+
+_NAMES: dict[str, ReduceOp] = {
+    "SUM": "sum",
+    "PREMUL_SUM": "sum",
+    "AVG": "avg",
+    "PRODUCT": "prod",
+    "MIN": "min",
+    "MAX": "max",
+}
 # A ReduceOp's hash is the number of its kind. Asking for the name takes longer than a small all-reduce.
 _KINDS = {int(kind): name for name, kind in dist.ReduceOp.RedOpType.__members__.items()}
 _BITWISE = {"BAND": torch.bitwise_and, "BOR": torch.bitwise_or, "BXOR": torch.bitwise_xor}
@@ -16,7 +25,7 @@ _BITWISE = {"BAND": torch.bitwise_and, "BOR": torch.bitwise_or, "BXOR": torch.bi
 class Reduction(NamedTuple):
     """`op` is pgcomm's reduction. If it has none, the inputs are gathered and given to `fold`."""
 
-    op: str | None
+    op: ReduceOp | None
     factor: float | torch.Tensor | None = None  # each rank's input is multiplied by it first
     fold: Callable[[torch.Tensor], torch.Tensor] | None = None
     label: str | None = None  # so that ranks which gather in order to fold differently get an error

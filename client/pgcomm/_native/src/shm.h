@@ -1,4 +1,4 @@
-/* The layout of a shared-memory link. docs/links.md describes it. */
+/* The layout of a shared-memory link. docs/protocol.md describes it. */
 #pragma once
 
 #include "link.h"
