@@ -1,4 +1,4 @@
-# One daemon with its state on a volume. It needs the secret pgserver-tokens: see docs/deploy.md.
+# One daemon with its state on a volume. It needs the secret pgserver-tokens: see docs/operations.md.
 apiVersion: v1
 kind: Service
 metadata:

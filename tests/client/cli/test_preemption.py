@@ -12,7 +12,7 @@ import pytest
 from tests.client.cli.commands import PGCOMM, REPOSITORY, Command, run, write_script
 from tests.client.cli.test_real_launchers import SLURM, needs_slurm
 
-MANUAL = (REPOSITORY / "docs/cluster.md").read_text()
+MANUAL = (REPOSITORY / "docs/launching.md").read_text()
 (RECIPE,) = re.findall(r"```python\n(.*?)```", MANUAL.partition("## Preemption")[2], re.DOTALL)
 
 # Saving takes long enough for a daemon that heeds the signal to be gone, and for a second signal to arrive.

@@ -96,7 +96,7 @@ def test_the_health_check_of_the_image(daemon):
 
 
 def recipe(clue):
-    blocks = re.findall(r"```sh\n(.*?)```", (REPOSITORY / "docs/deploy.md").read_text(), re.DOTALL)
+    blocks = re.findall(r"```sh\n(.*?)```", (REPOSITORY / "docs/operations.md").read_text(), re.DOTALL)
     (found,) = (block for block in blocks if clue in block)
     return found
 
