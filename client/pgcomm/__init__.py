@@ -5,7 +5,16 @@ from pgcomm._api.channel import Channel, ReduceOp
 from pgcomm._api.group import Group, Member
 from pgcomm._api.join import join
 from pgcomm._api.mesh import Mesh
-from pgcomm._base.errors import (
+from pgcomm._base.launchers import local_rank
+from pgcomm._control.store import Change, Store, connect
+from pgcomm._runtime.work import Work
+from pgcomm._sync.gradients import GradientSync, gradient_sync
+from pgcomm._sync.weights.broadcast import broadcast_state
+from pgcomm._sync.weights.publisher import Publisher, publish
+from pgcomm._sync.weights.push import PushReport
+from pgcomm._sync.weights.shards import Shard
+from pgcomm._sync.weights.subscriber import Subscription, Update, subscribe
+from pgcomm.errors import (
     AuthError,
     Error,
     ExpelledError,
@@ -19,15 +28,6 @@ from pgcomm._base.errors import (
     StoreTimeout,
     TransportError,
 )
-from pgcomm._base.launchers import local_rank
-from pgcomm._control.store import Change, Store, connect
-from pgcomm._runtime.work import Work
-from pgcomm._sync.gradients import GradientSync, gradient_sync
-from pgcomm._sync.weights.broadcast import broadcast_state
-from pgcomm._sync.weights.publisher import Publisher, publish
-from pgcomm._sync.weights.push import PushReport
-from pgcomm._sync.weights.shards import Shard
-from pgcomm._sync.weights.subscriber import Subscription, Update, subscribe
 from pgproto import __version__
 
 __all__ = [
@@ -67,8 +67,3 @@ __all__ = [
     "publish",
     "subscribe",
 ]
-
-# Tracebacks and documentation then show the names that users write.
-for _name in __all__:
-    if isinstance(globals()[_name], type):
-        globals()[_name].__module__ = __name__

@@ -11,7 +11,6 @@ from pgcomm._api import arguments
 from pgcomm._api.channel import Channel
 from pgcomm._api.mesh import Mesh, mesh_over
 from pgcomm._api.scope import Scope
-from pgcomm._base.errors import Error, ExpelledError, GroupError, LimitError, ServerError
 from pgcomm._base.settings import integer, seconds, short_name, text
 from pgcomm._control.store import Store
 from pgcomm._membership import setup_log
@@ -21,6 +20,7 @@ from pgcomm._runtime.background import Task
 from pgcomm._runtime.operation import Operation
 from pgcomm._runtime.steps import Steps
 from pgcomm._runtime.work import Work, failed, finished
+from pgcomm.errors import Error, ExpelledError, GroupError, LimitError, ServerError
 from pgproto import messages as m
 from pgproto.text import parse_ranges, printable, ranges
 

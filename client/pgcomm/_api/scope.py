@@ -7,11 +7,11 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from pgcomm._api.dispatch import Dispatcher
-from pgcomm._base.errors import Error, restate
 from pgcomm._membership.generation import Generation
 from pgcomm._membership.membership import Membership
 from pgcomm._runtime.background import Task
 from pgcomm._runtime.work import Work, finished, until_done
+from pgcomm.errors import Error, restate
 
 if TYPE_CHECKING:
     from pgcomm._backends.gpu.backend import GpuBackend

@@ -12,8 +12,8 @@ import signal
 import sys
 from collections.abc import Sequence
 
-from pgcomm._base.errors import Error
 from pgcomm._cli.commands import bench, doctor, jobs, keys, run, status, trace
+from pgcomm.errors import Error
 from pgproto import __version__
 from pgproto.text import printable
 

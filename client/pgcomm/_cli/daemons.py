@@ -8,9 +8,9 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from pgcomm._base.errors import Error, ServerError
 from pgcomm._base.settings import Target, daemon_target
 from pgcomm._control.ask import ask_daemon
+from pgcomm.errors import Error, ServerError
 from pgproto import messages as m
 from pgproto.private import name_prefix, user_at
 from pgproto.text import printable

@@ -9,8 +9,8 @@ import sys
 import tempfile
 from collections.abc import Iterator
 
-from pgcomm._base.errors import ServerError
 from pgcomm._base.settings import Target
+from pgcomm.errors import ServerError
 from pgproto.address import Address, parse_address
 from pgproto.text import printable
 

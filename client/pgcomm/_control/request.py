@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 from time import monotonic
 from typing import Protocol, TypeVar
 
-from pgcomm._base.errors import Error, ServerError, from_ending, from_refusal
 from pgcomm._runtime import fork
 from pgcomm._runtime.background import Background
 from pgcomm._runtime.work import Work
+from pgcomm.errors import Error, ServerError, from_ending, from_refusal
 from pgproto import messages as m
 
 M = TypeVar("M", bound=m.Message)

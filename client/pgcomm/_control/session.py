@@ -10,7 +10,6 @@ from collections.abc import Callable
 from time import monotonic
 from typing import Any, TypeVar
 
-from pgcomm._base.errors import Error, LimitError, ServerError, from_refusal, restate
 from pgcomm._base.log import log
 from pgcomm._base.settings import Target
 from pgcomm._control.connection import HELLO_ID, Connection
@@ -20,6 +19,7 @@ from pgcomm._control.search import BACKOFF, Found, Search, jitter
 from pgcomm._runtime import fork, sockets
 from pgcomm._runtime.background import Background
 from pgcomm._runtime.work import Work, failed
+from pgcomm.errors import Error, LimitError, ServerError, from_refusal, restate
 from pgproto import messages as m
 from pgproto.address import Address
 from pgproto.errors import ProtocolError

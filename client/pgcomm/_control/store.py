@@ -8,12 +8,12 @@ from collections.abc import Callable, Coroutine, Iterable, Mapping
 from typing import Any, NamedTuple, TypeVar
 
 from pgcomm._base import settings
-from pgcomm._base.errors import Error, LimitError, StoreTimeout, restate
 from pgcomm._base.settings import integer, seconds, text
 from pgcomm._control.session import GRACE, Request, Session, wait_for
 from pgcomm._runtime import fork
 from pgcomm._runtime.background import Opening, Task
 from pgcomm._runtime.work import Work, finished, until_done
+from pgcomm.errors import Error, LimitError, StoreTimeout, restate
 from pgproto import messages as m
 
 T = TypeVar("T")

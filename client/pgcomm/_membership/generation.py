@@ -10,15 +10,6 @@ from typing import Any
 
 import msgpack
 
-from pgcomm._base.errors import (
-    Error,
-    GroupTimeout,
-    MismatchError,
-    PeerError,
-    ServerError,
-    TransportError,
-    from_ending,
-)
 from pgcomm._base.log import log
 from pgcomm._control.own_daemon import PrivateTarget
 from pgcomm._control.session import Request, Session, wait_for
@@ -32,6 +23,15 @@ from pgcomm._runtime.operation import Lane
 from pgcomm._runtime.steps import Disagreement, LinkFailure
 from pgcomm._transport.link_manager import LinkManager
 from pgcomm._transport.listener import Listener
+from pgcomm.errors import (
+    Error,
+    GroupTimeout,
+    MismatchError,
+    PeerError,
+    ServerError,
+    TransportError,
+    from_ending,
+)
 from pgproto import messages as m
 from pgproto.errors import Cause
 from pgproto.layout import from_blocks

@@ -6,7 +6,6 @@ import socket
 from dataclasses import dataclass
 from time import monotonic
 
-from pgcomm._base.errors import Error, ExpelledError, GroupError, GroupTimeout, from_ending, restate
 from pgcomm._base.log import log
 from pgcomm._base.settings import Target
 from pgcomm._control.session import Session
@@ -17,6 +16,7 @@ from pgcomm._runtime.background import uncaught_error
 from pgcomm._runtime.work import until_done
 from pgcomm._transport.link_manager import Knock
 from pgcomm._transport.listener import Listener
+from pgcomm.errors import Error, ExpelledError, GroupError, GroupTimeout, from_ending, restate
 from pgproto import messages as m
 from pgproto.errors import Cause
 from pgproto.text import duration, one_line, printable

@@ -10,12 +10,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pgcomm._base.errors import Error
 from pgcomm._control.search import jitter
 from pgcomm._control.session import Session
 from pgcomm._runtime.engine import Engine
 from pgcomm._runtime.operation import Lane
 from pgcomm._runtime.ring import Entries, Ring
+from pgcomm.errors import Error
 from pgproto import messages as m
 from pgproto.limits import MOST_WAITS, MOST_WAITS_LANES
 from pgproto.timeline import on_gpu

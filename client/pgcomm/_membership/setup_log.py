@@ -11,9 +11,9 @@ from collections.abc import Mapping
 import numpy as np
 
 import pgproto
-from pgcomm._base.errors import JoinError
 from pgcomm._base.log import log
 from pgcomm._native import core
+from pgcomm.errors import JoinError
 from pgproto import messages as m
 from pgproto.text import printable
 

@@ -16,9 +16,9 @@ from typing import Any, Generic, Protocol, TypeVar
 
 import uvloop
 
-from pgcomm._base.errors import Error
 from pgcomm._runtime import fork
 from pgcomm._runtime.work import Unseen, Work
+from pgcomm.errors import Error
 
 T = TypeVar("T")
 

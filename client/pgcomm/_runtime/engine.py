@@ -10,13 +10,13 @@ from collections.abc import Callable
 from time import monotonic
 from typing import Any, Protocol
 
-from pgcomm._base.errors import Error, ExpelledError, GroupError, restate
 from pgcomm._native import core
 from pgcomm._runtime import fork
 from pgcomm._runtime.background import Background
 from pgcomm._runtime.operation import Operation
 from pgcomm._runtime.steps import Disagreement, LinkFailure
 from pgcomm._runtime.work import TURN, Unseen, abandon, advance, hand_over, this_thread, when_done
+from pgcomm.errors import Error, ExpelledError, GroupError, restate
 
 AnyOperation = Operation[Any]
 Trouble = Disagreement | LinkFailure | TimeoutError

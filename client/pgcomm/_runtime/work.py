@@ -9,9 +9,9 @@ from collections.abc import Callable, Coroutine, Generator
 from time import monotonic, thread_time
 from typing import Any, Generic, TypeVar
 
-from pgcomm._base.errors import Error
 from pgcomm._base.log import log
 from pgcomm._native import core
+from pgcomm.errors import Error
 
 T = TypeVar("T")
 

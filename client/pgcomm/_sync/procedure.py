@@ -14,8 +14,8 @@ from typing import Any, TypeVar
 
 from pgcomm._api.dispatch import LONGEST_LABEL
 from pgcomm._api.group import Group
-from pgcomm._base.errors import Error
 from pgcomm._runtime.work import TURN, Work, finished, this_thread
+from pgcomm.errors import Error
 from pgproto.text import printable
 
 T = TypeVar("T")

@@ -15,12 +15,12 @@ from collections.abc import Awaitable, Callable, Iterable
 from time import monotonic
 from typing import NamedTuple
 
-from pgcomm._base.errors import Error
 from pgcomm._native import core
 from pgcomm._runtime import sockets
 from pgcomm._runtime.background import Background
 from pgcomm._runtime.operation import Lane
 from pgcomm._transport.listener import NO_DESCRIPTORS, NONCE_SIZE, Listener, Stranger, read, readable
+from pgcomm.errors import Error
 from pgproto import messages as m
 from pgproto.address import Address
 

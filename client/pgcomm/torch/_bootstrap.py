@@ -18,12 +18,12 @@ import torch.distributed as dist
 from pgcomm._api.group import Group
 from pgcomm._api.join import join_on
 from pgcomm._base import launchers, settings
-from pgcomm._base.errors import Error, GroupTimeout
 from pgcomm._base.log import log
 from pgcomm._control import own_daemon
 from pgcomm._membership.membership import PROGRESS_EVERY, Terms
 from pgcomm._runtime import sockets
 from pgcomm._transport.listener import _machine
+from pgcomm.errors import Error, GroupTimeout
 from pgcomm.torch import _private_daemon
 from pgcomm.torch._store import Adapter
 from pgproto.address import is_loopback

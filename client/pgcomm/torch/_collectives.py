@@ -10,7 +10,7 @@ from torch import Tensor
 
 from pgcomm._api.channel import scope_of
 from pgcomm._api.group import Group
-from pgcomm._base.errors import MismatchError
+from pgcomm.errors import MismatchError
 from pgcomm.torch._reductions import Reduction, reduction_of
 from pgcomm.torch._work import Started
 

@@ -15,10 +15,10 @@ import torch
 from pgcomm._api.channel import scope_of
 from pgcomm._api.group import Group
 from pgcomm._backends.gpu import driver
-from pgcomm._base.errors import Error
 from pgcomm._base.log import log
 from pgcomm._runtime.operation import Lane
 from pgcomm._runtime.steps import ELSEWHERE, Steps
+from pgcomm.errors import Error
 from pgcomm.torch._batches import Message
 from pgcomm.torch._dynamo import untraced
 from pgcomm.torch._work import Started, TorchWork

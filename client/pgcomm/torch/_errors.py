@@ -7,7 +7,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from pgcomm._base.errors import Error, ServerError, StoreTimeout
+from pgcomm.errors import Error, ServerError, StoreTimeout
 
 
 def for_torch(error: BaseException) -> BaseException:
@@ -37,4 +37,4 @@ def _twin(ours: type[Error]) -> type[Error]:
     def reduce(error: Error) -> tuple[Any, ...]:
         return ours, error.args, vars(error)  # this class cannot be found by name
 
-    return type(ours.__name__, (ours, theirs), {"__module__": "pgcomm", "__reduce__": reduce})
+    return type(ours.__name__, (ours, theirs), {"__module__": ours.__module__, "__reduce__": reduce})

@@ -9,8 +9,8 @@ from urllib.parse import parse_qsl, unquote
 import torch.distributed as dist
 
 from pgcomm._api.join import join
-from pgcomm._base.errors import Error
 from pgcomm._base.settings import daemon_target
+from pgcomm.errors import Error
 from pgcomm.torch._errors import translated
 from pgcomm.torch._options import default_liveness
 from pgcomm.torch._store import DEFAULT_TIMEOUT, Adapter

@@ -18,8 +18,8 @@ from torch.autograd import profiler
 
 from pgcomm._api.channel import scope_of
 from pgcomm._api.group import Group
-from pgcomm._base.errors import Error
 from pgcomm._base.log import log
+from pgcomm.errors import Error
 from pgcomm.torch._batches import Batch, Message, size_of_calling_batch
 from pgcomm.torch._collectives import Collectives, with_a_dimension
 from pgcomm.torch._cuda import Cuda

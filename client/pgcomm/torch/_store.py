@@ -6,10 +6,10 @@ from typing import Self, TypeVar
 
 import torch.distributed as dist
 
-from pgcomm._base.errors import StoreTimeout
 from pgcomm._base.settings import Target
 from pgcomm._control import store as _store
 from pgcomm._runtime.work import Work
+from pgcomm.errors import StoreTimeout
 from pgcomm.torch._errors import translated
 
 T = TypeVar("T")

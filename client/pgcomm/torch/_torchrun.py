@@ -13,10 +13,10 @@ from pgcomm._api.channel import scope_of
 from pgcomm._api.group import Group
 from pgcomm._api.join import join
 from pgcomm._base import settings
-from pgcomm._base.errors import Error, GroupError, GroupTimeout
 from pgcomm._base.log import log
 from pgcomm._control.store import Store, connect
 from pgcomm._runtime.work import Work, abandon, finished, when_done
+from pgcomm.errors import Error, GroupError, GroupTimeout
 from pgcomm.torch._store import Adapter
 from pgproto.address import is_loopback
 

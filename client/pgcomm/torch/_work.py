@@ -15,9 +15,9 @@ from typing import Any, NamedTuple, cast
 import torch
 import torch.distributed as dist
 
-from pgcomm._base.errors import Error, GroupTimeout
 from pgcomm._runtime.operation import Operation
 from pgcomm._runtime.work import Work, advance, when_done
+from pgcomm.errors import Error, GroupTimeout
 from pgcomm.torch._dynamo import untraced
 from pgcomm.torch._errors import for_torch
 from pgproto.text import duration

@@ -10,7 +10,6 @@ import msgpack
 
 from pgcomm._backends.gpu.ledger import Ledger
 from pgcomm._backends.gpu.operation import GpuOperation
-from pgcomm._base.errors import Error
 from pgcomm._base.signature import describe_site
 from pgcomm._control.store import Store
 from pgcomm._membership.generation import Generation
@@ -18,6 +17,7 @@ from pgcomm._runtime.background import Task
 from pgcomm._runtime.operation import Lane
 from pgcomm._runtime.steps import Disagreement
 from pgcomm._runtime.work import Work
+from pgcomm.errors import Error
 
 SUSPECT_AFTER = 0.2
 POST_LIFE = 60.0  # long enough: a rank that comes later is noticed by the one that is still looking

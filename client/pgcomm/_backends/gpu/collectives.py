@@ -23,12 +23,12 @@ from pgcomm._backends.host.collectives import Collectives as HostCollectives
 from pgcomm._backends.host.reductions import reduction_of
 from pgcomm._backends.host.schedule import Schedule, Span
 from pgcomm._base.arrays import element_of
-from pgcomm._base.errors import Error
 from pgcomm._base.signature import Signature
 from pgcomm._native import core
 from pgcomm._runtime.operation import Operation
 from pgcomm._runtime.steps import Steps
 from pgcomm._runtime.work import Promise
+from pgcomm.errors import Error
 
 MOST_FORMS = 2**16
 

@@ -10,13 +10,13 @@ from pgcomm._backends.gpu.communicators import Route
 from pgcomm._backends.gpu.launch import Launch
 from pgcomm._backends.gpu.library import kernels_may_overlap
 from pgcomm._backends.gpu.owner import Owner
-from pgcomm._base.errors import Error
 from pgcomm._base.log import log
 from pgcomm._control.store import Store
 from pgcomm._membership.generation import Generation
 from pgcomm._runtime.background import Task
 from pgcomm._runtime.steps import LinkFailure, Steps, success_of
 from pgcomm._runtime.work import Work, until_done
+from pgcomm.errors import Error
 
 FREEING_TIMEOUT = 2.0  # NCCL may wait for the other ranks of the host, who may stay for hours
 

@@ -10,7 +10,7 @@ from importlib import metadata
 from typing import Any
 
 from pgcomm._backends.gpu import driver
-from pgcomm._base.errors import Error
+from pgcomm.errors import Error
 
 OLDEST_CUPY = 14
 OLDEST_NCCL = 22807  # the first with ncclCommRevoke

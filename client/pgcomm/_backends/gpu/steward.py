@@ -10,11 +10,11 @@ from pgcomm._backends.gpu.call_order import CallOrder
 from pgcomm._backends.gpu.devices import Devices
 from pgcomm._backends.gpu.ledger import Ledger
 from pgcomm._backends.gpu.operation import GpuOperation
-from pgcomm._base.errors import Error
 from pgcomm._base.signature import signature_of
 from pgcomm._membership.generation import Generation
 from pgcomm._runtime.operation import Lane, Operation
 from pgcomm._runtime.steps import ELSEWHERE, Awaited, LinkFailure, Steps
+from pgcomm.errors import Error
 
 ABORT_TIMEOUT = 10.0
 

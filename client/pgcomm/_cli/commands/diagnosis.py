@@ -12,12 +12,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 from pgcomm._backends.gpu import driver, library
-from pgcomm._base.errors import Error
 from pgcomm._base.settings import Target, advertised_address
 from pgcomm._control.ask import ask_daemon
 from pgcomm._native import core
 from pgcomm._runtime import sockets
 from pgcomm._transport.listener import transport_setting
+from pgcomm.errors import Error
 from pgproto import __version__
 from pgproto import messages as m
 

@@ -7,11 +7,11 @@ import shutil
 import sys
 import time
 
-from pgcomm._base.errors import AuthError, ServerError
 from pgcomm._base.settings import daemon_target, text
 from pgcomm._cli.commands.status_text import describe
 from pgcomm._cli.daemons import statuses
 from pgcomm._cli.options import Subparsers, add_daemon_options, rank_ranges, seconds
+from pgcomm.errors import AuthError, ServerError
 from pgproto import messages as m
 from pgproto.schema import NO_RANKS
 from pgproto.text import printable

@@ -5,10 +5,10 @@ import signal
 import socket
 from collections.abc import Collection
 
-from pgcomm._base.errors import Error
 from pgcomm._base.settings import daemon_target
 from pgcomm._cli.launcher.process import Process
 from pgcomm._control.ask import ask_daemon
+from pgcomm.errors import Error
 from pgproto.messages import Status
 
 _STATUS_TIMEOUT = 2.0

@@ -13,7 +13,6 @@ import time
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from pgcomm._base.errors import Error
 from pgcomm._base.settings import daemon_target
 from pgcomm._cli.launcher.console import STDERR, STDOUT, Console, Source
 from pgcomm._cli.launcher.first_cause import (
@@ -27,6 +26,7 @@ from pgcomm._cli.launcher.process import Process, any_of
 from pgcomm._cli.launcher.tracing import Tracing
 from pgcomm._control import own_daemon
 from pgcomm._control.ask import ask_daemon
+from pgcomm.errors import Error
 from pgproto import messages as m
 from pgproto.text import name_ranks, printable
 

@@ -6,7 +6,6 @@ from time import monotonic
 from typing import Any
 
 from pgcomm._api.group import Group
-from pgcomm._base.errors import Error, GroupError, StoreTimeout, restate
 from pgcomm._control.store import Store
 from pgcomm._runtime import objects
 from pgcomm._sync.weights.board import Board, Card
@@ -16,6 +15,7 @@ from pgcomm._sync.weights.messages import Query, Route
 from pgcomm._sync.weights.peer import Peer
 from pgcomm._sync.weights.shelf import Release, Shelf
 from pgcomm._sync.weights.tasks import Signal, Tasks, cancel
+from pgcomm.errors import Error, GroupError, StoreTimeout, restate
 from pgproto.text import duration
 
 SMALLEST_RELAYED = 2**20

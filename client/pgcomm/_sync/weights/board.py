@@ -15,11 +15,11 @@ from pgcomm._api.channel import scope_of
 from pgcomm._api.group import Group
 from pgcomm._api.join import join
 from pgcomm._base import settings
-from pgcomm._base.errors import Error, JoinError, restate
 from pgcomm._base.settings import seconds, text
 from pgcomm._control.store import Store, connect
 from pgcomm._runtime import objects
 from pgcomm._runtime.background import Opening
+from pgcomm.errors import Error, JoinError, restate
 from pgproto import messages as m
 
 LONGEST_NAME = 80

@@ -8,7 +8,6 @@ from pgcomm._api import arguments
 from pgcomm._api.channel import scope_of
 from pgcomm._api.group import Group
 from pgcomm._base.arrays import Array
-from pgcomm._base.errors import Error
 from pgcomm._runtime.work import Work
 from pgcomm._sync import memory, nested
 from pgcomm._sync.procedure import Collective, Turns, all_or_none, checking_arguments, label, settle
@@ -19,6 +18,7 @@ from pgcomm._sync.weights.meter import Meter, Progress
 from pgcomm._sync.weights.packing import Packing, lay_out
 from pgcomm._sync.weights.plan import Misfit, Parcel, Plan, pieces_in, plan_for
 from pgcomm._sync.weights.shards import as_shard
+from pgcomm.errors import Error
 
 State = Mapping[str, Any] | Iterable[tuple[str, Any]]
 

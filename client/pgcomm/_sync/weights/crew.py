@@ -5,13 +5,13 @@ import hashlib
 import math
 from typing import Any
 
+from pgcomm import errors
 from pgcomm._api.group import Group
-from pgcomm._base import errors
-from pgcomm._base.errors import Error
 from pgcomm._sync import memory
 from pgcomm._sync.procedure import Turns
 from pgcomm._sync.weights.blocks import Blocks
 from pgcomm._sync.weights.manifest import Block, Manifest, Memo, decode, merge
+from pgcomm.errors import Error
 
 
 class Crew:

@@ -9,12 +9,12 @@ from typing import Protocol, TypeVar
 
 from pgcomm._api.channel import Channel, scope_of
 from pgcomm._api.group import Group
-from pgcomm._base.errors import Error, GroupError, PeerError, TransportError
 from pgcomm._base.log import log
 from pgcomm._runtime.work import Work, hand_over, succeeded, until_done
 from pgcomm._sync.weights.board import Board, Card, leave
 from pgcomm._sync.weights.messages import Bye, Message, as_plain, from_plain
 from pgcomm._sync.weights.tasks import Signal, Tasks, outwait, stop
+from pgcomm.errors import Error, GroupError, PeerError, TransportError
 
 T = TypeVar("T")
 

@@ -10,9 +10,9 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from pgcomm._api.group import Group
-from pgcomm._base.errors import Error
 from pgcomm._runtime import objects
 from pgcomm._sync.weights.tasks import Signal, Tasks
+from pgcomm.errors import Error
 
 # The questions about one update, in their order. A rank that has failed is BACK once its caller knows.
 NEXT, READY, DONE, BACK = "next", "ready", "done", "back"

@@ -6,12 +6,12 @@ from collections.abc import Callable
 from time import monotonic
 from typing import NamedTuple
 
-from pgcomm._base.errors import GroupError, PeerError
 from pgcomm._sync.weights.board import Card
 from pgcomm._sync.weights.feed import Feed
 from pgcomm._sync.weights.messages import Ask, Batch, Done, Had, Message, Offer, Query, Repeats, Status
 from pgcomm._sync.weights.shelf import Release, Shelf
 from pgcomm._sync.weights.transfer import lend
+from pgcomm.errors import GroupError, PeerError
 
 
 class Outcome(NamedTuple):

@@ -8,7 +8,6 @@ from typing import Any
 
 from pgcomm._api.channel import scope_of
 from pgcomm._api.group import Group
-from pgcomm._base.errors import Error, restate
 from pgcomm._base.log import log
 from pgcomm._control.store import Store
 from pgcomm._runtime.background import Background
@@ -20,6 +19,7 @@ from pgcomm._sync.weights.messages import Batch, Message, Offer, Repeats, Route,
 from pgcomm._sync.weights.party import NEXT, Party
 from pgcomm._sync.weights.relay import Lines
 from pgcomm._sync.weights.tasks import Signal, Tasks, cancel, outwait
+from pgcomm.errors import Error, restate
 
 
 class Presence:

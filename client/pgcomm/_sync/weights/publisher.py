@@ -8,7 +8,6 @@ import numpy as np
 
 from pgcomm._api.group import Group
 from pgcomm._base import settings
-from pgcomm._base.errors import Error
 from pgcomm._base.settings import integer, seconds
 from pgcomm._runtime import objects
 from pgcomm._runtime.background import Opening, Task
@@ -21,6 +20,7 @@ from pgcomm._sync.weights.meter import Gauge, Meter, Progress
 from pgcomm._sync.weights.push import Push, PushReport
 from pgcomm._sync.weights.station import Station
 from pgcomm._sync.weights.stream import Stream
+from pgcomm.errors import Error
 
 T = TypeVar("T")
 

@@ -6,7 +6,6 @@ import math
 from time import monotonic
 from typing import Any, NamedTuple
 
-from pgcomm._base.errors import GroupError, GroupTimeout, PeerError
 from pgcomm._runtime import objects
 from pgcomm._runtime.work import Work, until_done
 from pgcomm._sync.procedure import describe
@@ -17,6 +16,7 @@ from pgcomm._sync.weights.peer import Outcome, Peer
 from pgcomm._sync.weights.shelf import Instalment, Release
 from pgcomm._sync.weights.station import Station
 from pgcomm._sync.weights.tasks import outwait
+from pgcomm.errors import GroupError, GroupTimeout, PeerError
 from pgproto.text import duration
 
 

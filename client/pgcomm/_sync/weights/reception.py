@@ -9,7 +9,6 @@ from collections.abc import Callable
 from time import monotonic
 from typing import Any, NamedTuple
 
-from pgcomm._base.errors import Error, GroupError, GroupTimeout, MismatchError, PeerError, restate
 from pgcomm._runtime import objects
 from pgcomm._sync.procedure import describe
 from pgcomm._sync.weights.destination import Destination
@@ -22,6 +21,7 @@ from pgcomm._sync.weights.presence import Presence
 from pgcomm._sync.weights.relay import Line, Relay
 from pgcomm._sync.weights.tasks import Tasks, outwait
 from pgcomm._sync.weights.transfer import fetch
+from pgcomm.errors import Error, GroupError, GroupTimeout, MismatchError, PeerError, restate
 from pgproto.text import duration
 
 UNDER_WAY = 4  # parcels, or two if the caller takes the arrays one by one

@@ -9,7 +9,6 @@ import contextlib
 import math
 from time import monotonic
 
-from pgcomm._base.errors import Error
 from pgcomm._runtime.work import until_done
 from pgcomm._sync.weights.board import Board
 from pgcomm._sync.weights.feed import Feed, withdraw
@@ -17,6 +16,7 @@ from pgcomm._sync.weights.messages import Ask, Message, Route
 from pgcomm._sync.weights.plan import Parcel, Plan
 from pgcomm._sync.weights.tasks import Signal, Tasks, cancel, outwait
 from pgcomm._sync.weights.transfer import Cargo, Stock, lend
+from pgcomm.errors import Error
 
 SLOWEST = 1e8  # bytes a second that a neighbour, and this rank's caller, must keep up with
 

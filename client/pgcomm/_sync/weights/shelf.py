@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pgcomm._base.errors import Error
 from pgcomm._native import core
 from pgcomm._sync.memory import View
 from pgcomm._sync.procedure import Turns
@@ -16,6 +15,7 @@ from pgcomm._sync.weights.manifest import Manifest
 from pgcomm._sync.weights.messages import Ask
 from pgcomm._sync.weights.plan import pieces_in
 from pgcomm._sync.weights.transfer import Cargo, Delta, Stock
+from pgcomm.errors import Error
 
 MOST_STRAGGLING = 2  # older versions that stay for subscribers that are still receiving them
 # The part of a parcel that a delta may take. Finding more changes takes longer than sending everything does.

@@ -8,7 +8,6 @@ from typing import Any
 
 from pgcomm._api.channel import scope_of
 from pgcomm._api.group import Group
-from pgcomm._base.errors import Error, restate
 from pgcomm._control.store import Store
 from pgcomm._runtime import objects
 from pgcomm._runtime.work import Work
@@ -21,6 +20,7 @@ from pgcomm._sync.weights.messages import as_number
 from pgcomm._sync.weights.peer import Peer
 from pgcomm._sync.weights.shelf import Shelf
 from pgcomm._sync.weights.tasks import outwait
+from pgcomm.errors import Error, restate
 
 REMEMBERED_VERSIONS = 4096
 

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 from pgcomm._api.group import Group
 from pgcomm._base import settings
 from pgcomm._base.arrays import Array
-from pgcomm._base.errors import GroupError
 from pgcomm._runtime import objects
 from pgcomm._runtime.background import Opening, Task
 from pgcomm._runtime.work import Work, succeeded
@@ -23,6 +22,7 @@ from pgcomm._sync.weights.manifest import Manifest, decode
 from pgcomm._sync.weights.meter import Meter, Progress
 from pgcomm._sync.weights.presence import Presence
 from pgcomm._sync.weights.reception import Declined, News, Reception
+from pgcomm.errors import GroupError
 
 
 class ArrayInfo(NamedTuple):
