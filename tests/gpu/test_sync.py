@@ -1,9 +1,11 @@
 """Meshes, gradient sync and weight sync on CuPy arrays."""
 
+import contextlib
 import os
 import signal
 import time
 from types import SimpleNamespace
+from unittest import mock
 
 import ml_dtypes
 import numpy as np
@@ -11,9 +13,11 @@ import pytest
 
 import pgcomm
 from tests.client.sync.states import assert_same, awkward_state
+from tests.client.sync.traffic import exchange
 from tests.gpu import machine, standin
 from tests.gpu.machine import down, up
-from tests.support.ranks import Ranks
+from tests.gpu.test_torch import cuda, with_torch
+from tests.support.ranks import Ranks, hear, say
 
 
 def up_as_it_lies(array):
@@ -175,6 +179,138 @@ def test_a_push_survives_a_subscriber_and_then_reuses_its_communicator(rig, job)
     reports = trainer.call(publish, rig.url, job)
     survivor.result()
     assert reports == [(["survivor"], ["doomed"]), (["survivor"], []), (["survivor"], [])]
+
+
+def matrix(version):
+    return np.arange(35, dtype=np.float32).reshape(5, 7) + version
+
+
+async def train_on_rows(g, url, job, keep):
+    start, end = (0, 2, 5)[g.rank : g.rank + 2]
+    async with pgcomm.publish(url, job=job, group=g, keep=keep) as publisher:
+        await publisher.subscribers(1)
+        for version in (1, 2):
+            rows = up(matrix(version)[start:end])
+            await publisher.push({"w": pgcomm.Shard(rows, (start, 0), (5, 7)), "gain": up(matrix(version))})
+            machine.copy_on(None, rows, up(np.zeros(rows.shape)))  # as the next step would
+            await publisher.subscribers(version=version)
+            await g.barrier()
+
+
+async def serve_on_columns(g, url, job):
+    start, end = (0, 4, 7)[g.rank : g.rank + 2]
+    columns, gain = up(np.zeros((5, end - start))), up(np.zeros((5, 7)))
+    async with pgcomm.subscribe(url, job=job, group=g) as updates:
+        for version in (1, 2):
+            await (await anext(updates)).receive(
+                {"w": pgcomm.Shard(columns, (0, start), (5, 7)), "gain": gain}
+            )
+            assert np.array_equal(down(columns), matrix(version)[:, start:end])
+            assert np.array_equal(down(gain), matrix(version))
+    return machine.real or [standin.visits(point) for point in ("init", "ipc_open", "ipc_close")]
+
+
+def test_shards_go_by_ipc_within_a_gpu_and_over_nccl_between_gpus(rig, job):
+    trainer, replica = rig.ranks(2), Ranks(rig.url, rig.fresh([0, 1]))
+    for keep in (0, 1):
+        replica.start(serve_on_columns, rig.url, f"{job} {keep}")
+        trainer.run(train_on_rows, rig.url, f"{job} {keep}", keep)
+        assert all(process.result() in (True, [keep + 1] * 3) for process in replica)
+
+
+async def push_within_a_process(url, job):
+    async with pgcomm.publish(url, job=job) as publisher:
+        async with pgcomm.subscribe(url, job=job, like=up([])) as updates:
+            _, got = await exchange(publisher, updates, on_gpu(portable_state(0)))
+    assert_same(on_host(got), portable_state(0))
+
+
+def test_a_process_may_subscribe_to_its_own_gpu_arrays(rig, job):
+    rig.ranks(1)[0].call(push_within_a_process, rig.url, job)
+
+
+async def receive_behind_a_kernel(url, job):
+    import cupy
+
+    weights, side = {"w": up([0, 0])}, cupy.cuda.Stream(non_blocking=True)
+    async with pgcomm.subscribe(url, job=job, id="stuck") as updates:
+        say()
+        update = await anext(updates)
+        with side, machine.busy(side), pytest.raises(pgcomm.GroupError):
+            await update.receive(weights)
+        side.synchronize()
+        say()
+        update = await anext(updates)
+        await update.receive(weights)
+    return update.version, down(weights["w"]).tolist()
+
+
+async def push_twice(url, job):
+    async with pgcomm.publish(url, job=job) as publisher:
+        first = await publisher.push({"w": up([1, 1])}, timeout=1)
+        hear()
+        return list(first.failed), (await publisher.push({"w": up([2, 2])})).delivered
+
+
+def test_a_receiver_whose_gpu_is_stuck_fails_and_comes_back(standin_rig, job):
+    (trainer,), (server,) = standin_rig.ranks(1), standin_rig.fresh([0])
+    server.start(receive_behind_a_kernel, standin_rig.url, job)
+    server.hear()
+    trainer.start(push_twice, standin_rig.url, job)
+    trainer.tell(server.hear())
+    assert (trainer.result(), server.result()) == ((["stuck"], ["stuck"]), (2, [2, 2]))
+
+
+@contextlib.contextmanager
+def cuda_with_a_cache():
+    """torch reuses a GPU's memory in the order of its stream. The host's, which stands in, it frees at once."""
+    import torch
+
+    made = []
+
+    def keeping(make):
+        return lambda *arguments, **keywords: made.append(make(*arguments, **keywords)) or made[-1]
+
+    with (
+        cuda() as device,
+        mock.patch.object(torch.Tensor, "to", keeping(torch.Tensor.to)),
+        mock.patch.object(torch, "empty", keeping(torch.empty)),
+    ):
+        yield device
+
+
+async def push_tensors(url, job):
+    import torch
+
+    with cuda_with_a_cache() as device:
+        weight = torch.arange(12.0, device=device).view(3, 4)
+        async with pgcomm.publish(url, job=job, keep=1) as publisher:
+            await publisher.push({"embed": weight, "head": weight}, dtype=torch.bfloat16)
+            await publisher.subscribers(2, version=1)
+
+
+async def receive_tensors(url, job):
+    import torch
+
+    with cuda_with_a_cache() as device:
+        async with pgcomm.subscribe(url, job=job, like=torch.empty(0, device=device)) as updates:
+            got = await (await anext(updates)).receive()
+            say()
+            hear()
+        torch.cuda.current_stream().synchronize()
+    assert got["head"] is got["embed"] and got["head"].dtype == torch.bfloat16
+    return got["head"].tolist()
+
+
+def test_torchs_tensors_are_cast_and_reach_the_same_gpu_and_another(rig, job):
+    trainer, other = with_torch(rig)
+    servers = [other, *rig.fresh([0])]
+    for server in servers:
+        server.start(receive_tensors, rig.url, job)
+    trainer.call(push_tensors, rig.url, job)
+    for server in servers:
+        server.tell(server.hear())
+        assert server.result() == np.arange(12).reshape(3, 4).tolist()
 
 
 def copy_between_gpus():

@@ -10,7 +10,7 @@ import cupy
 import numpy as np
 
 from pgcomm._backends.gpu import driver, kernels
-from pgcomm._backends.gpu.streams import mark_caller_stream, stream_handle
+from pgcomm._backends.gpu.streams import for_any_thread, mark_caller_stream, stream_handle
 from pgcomm._base.arrays import Shape, is_tensor
 
 
@@ -64,8 +64,8 @@ def following(array: Any) -> Iterator[None]:
 def _queueing(target: Any, stream: Any) -> Iterator[Any]:
     """Make the target's device current, and `stream`, which may be torch's."""
     with driver.on_device(target.device.id):
-        if not type(stream).__module__.startswith("cupy"):
-            handle = stream_handle(stream)
+        handle = for_any_thread(stream_handle(stream))
+        if not type(stream).__module__.startswith("cupy") or handle != stream.ptr:
             stream = cupy.cuda.Stream.from_external(SimpleNamespace(__cuda_stream__=lambda: (0, handle)))
         with stream:
             yield stream

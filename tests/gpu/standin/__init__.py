@@ -114,8 +114,8 @@ def copy_strided(target, source):
     assert _cuda.standinCopyStrided(ctypes.byref(copy), stream) == 0
 
 
-# Fault points. In CUDA: malloc, event_query, copy_launch. In NCCL: unique_id, init, launch, connect,
-# kernel_start, kernel, async_error, revoke, abort, destroy.
+# Fault points. In CUDA: malloc, event_query, copy_launch, ipc_open, ipc_close. In NCCL: unique_id, init,
+# launch, connect, kernel_start, kernel, async_error, revoke, abort, destroy.
 
 
 @contextlib.contextmanager

@@ -4,11 +4,13 @@
  * memory is poisoned. Handles are never reused, so one that is used after its end is always caught. */
 #include "standin.h"
 
+#include <fcntl.h>
 #include <pthread.h>
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 #include <unistd.h>
 
 enum {
@@ -559,15 +561,29 @@ int cudaStreamWaitEvent(void *handle, Event *event, unsigned flags) {
 
 /* Memory */
 
-static int allocate(void **pointer, size_t bytes, int device) {
-    if (posix_memalign(pointer, 512, bytes) != 0) return NO_MEMORY;
-    memset(*pointer, POISON, bytes);
+static int remember(void *start, size_t bytes, int device) {
     Allocation *allocation = malloc(sizeof *allocation);
     pthread_mutex_lock(&lock);
-    *allocation = (Allocation){*pointer, bytes, device, allocations};
+    *allocation = (Allocation){start, bytes, device, allocations};
     allocations = allocation;
     pthread_mutex_unlock(&lock);
     return OK;
+}
+
+/* The allocation that starts there, if any, which `forget` takes off the list. */
+static Allocation *find(void *start, bool forget) {
+    pthread_mutex_lock(&lock);
+    Allocation **link = &allocations;
+    while (*link && (*link)->start != start) link = &(*link)->next;
+    Allocation *allocation = *link;
+    if (allocation && forget) *link = allocation->next;
+    pthread_mutex_unlock(&lock);
+    return allocation;
+}
+
+static int allocate(void **pointer, size_t bytes, int device) {
+    if (posix_memalign(pointer, bytes % getpagesize() ? 512 : getpagesize(), bytes) != 0) return NO_MEMORY;
+    return remember(memset(*pointer, POISON, bytes), bytes, device);
 }
 
 static int locate(const void *start, size_t bytes) {
@@ -601,12 +617,7 @@ int cudaFree(void *pointer) {
     OUTSIDE_CAPTURES();
     int device = memory_device(pointer, 1);
     wait_for_device(device >= 0 ? device : bind_context());
-    pthread_mutex_lock(&lock);
-    Allocation **link = &allocations;
-    while (*link && (*link)->start != pointer) link = &(*link)->next;
-    Allocation *allocation = *link;
-    if (allocation) *link = allocation->next;
-    pthread_mutex_unlock(&lock);
+    Allocation *allocation = find(pointer, true);
     if (!allocation) {
         violation("cudaFree: not a live allocation");
         return INVALID_VALUE;
@@ -676,6 +687,54 @@ int cudaMemsetAsync(void *target, int fill, size_t bytes, void *handle) {
 }
 
 int cudaMemset(void *target, int fill, size_t bytes) { return cudaMemsetAsync(target, fill, bytes, NULL); }
+
+/* IPC. An exported allocation becomes a mapping of a file, and loses its contents. */
+
+typedef union {
+    struct {
+        int pid, device;
+        void *start;
+        size_t bytes;
+    };
+    char reserved[64];
+} IpcHandle;
+
+static void *map_exported(const IpcHandle *handle, void *start) {
+    char path[4096];
+    snprintf(path, sizeof path, "%s/ipc-%d-%p", getenv("STANDIN_DIR"), handle->pid, handle->start);
+    int file = open(path, O_RDWR | (start ? O_CREAT : 0), 0600);
+    if (file < 0 || ftruncate(file, handle->bytes) != 0) return MAP_FAILED;
+    start = mmap(start, handle->bytes, PROT_READ | PROT_WRITE, MAP_SHARED | (start ? MAP_FIXED : 0), file, 0);
+    close(file);
+    return start;
+}
+
+int cuIpcGetMemHandle(IpcHandle *handle, void *pointer) {
+    Allocation *allocation = find(pointer, false);
+    if (!allocation || allocation->device != context) return INVALID_VALUE;
+    memset(handle, 0, sizeof *handle);
+    handle->pid = getpid(), handle->device = allocation->device;
+    handle->start = pointer, handle->bytes = allocation->bytes;
+    return map_exported(handle, pointer) == MAP_FAILED ? INVALID_VALUE : OK;
+}
+
+int cuIpcOpenMemHandle_v2(void **pointer, IpcHandle handle, unsigned flags) {
+    int fault = fault_point("ipc_open");
+    if (fault) return fault;
+    if (handle.pid == getpid() || handle.device != context) return INVALID_HANDLE;
+    if ((*pointer = map_exported(&handle, NULL)) == MAP_FAILED) return INVALID_HANDLE;
+    return remember(*pointer, handle.bytes, handle.device);
+}
+
+/* It waits for nothing, so a copy that is still queued crashes. */
+int cuIpcCloseMemHandle(void *pointer) {
+    Allocation *allocation = find(pointer, true);
+    if (!allocation) return INVALID_VALUE;
+    fault_point("ipc_close");
+    munmap(pointer, allocation->bytes);
+    free(allocation);
+    return OK;
+}
 
 /* For tests */
 

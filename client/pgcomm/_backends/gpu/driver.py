@@ -13,6 +13,13 @@ _NOT_READY = 600
 _FATAL = {214, 220, 700, 702, 710, 714, 715, 716, 717, 718, 719}
 _THREAD_LOCAL_CAPTURE = 1
 _DEVICE_ORDINAL = 9  # CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
+_LAZY_PEER_ACCESS = 1  # the only flag with which memory can be opened
+
+
+class _IpcHandle(ctypes.Structure):
+    _fields_ = (("reserved", ctypes.c_ubyte * 64),)
+
+
 _PARAMETERS: dict[str, list[Any]] = {
     "cuInit": [c_uint],
     "cuDriverGetVersion": [POINTER(c_int)],
@@ -27,6 +34,9 @@ _PARAMETERS: dict[str, list[Any]] = {
     "cuCtxGetCurrent": [POINTER(c_void_p)],
     "cuCtxSetCurrent": [c_void_p],
     "cuEventQuery": [c_void_p],
+    "cuIpcGetMemHandle": [POINTER(_IpcHandle), c_uint64],
+    "cuIpcOpenMemHandle_v2": [POINTER(c_uint64), _IpcHandle, c_uint],
+    "cuIpcCloseMemHandle": [c_uint64],
     "cuPointerGetAttribute": [c_void_p, c_int, c_uint64],
 }
 
@@ -106,6 +116,24 @@ def device_of(pointer: int) -> int:
     device = c_int()
     _call("cuPointerGetAttribute", byref(device), _DEVICE_ORDINAL, pointer)
     return device.value
+
+
+def export_memory(pointer: int) -> bytes:
+    """A handle with which another process can open this allocation."""
+    handle = _IpcHandle()
+    _call("cuIpcGetMemHandle", byref(handle), pointer)
+    return bytes(handle)
+
+
+def open_memory(handle: bytes) -> int:
+    """CuPy's own call refuses a handle that has a byte over 127."""
+    pointer = c_uint64()
+    _call("cuIpcOpenMemHandle_v2", byref(pointer), _IpcHandle.from_buffer_copy(handle), _LAZY_PEER_ACCESS)
+    return pointer.value
+
+
+def close_memory(pointer: int) -> None:
+    _call("cuIpcCloseMemHandle", pointer)
 
 
 @functools.cache

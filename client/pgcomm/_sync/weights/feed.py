@@ -5,7 +5,7 @@ import contextlib
 import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
-from typing import Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
 from pgcomm._api.channel import Channel, scope_of
 from pgcomm._api.group import Group
@@ -33,6 +33,8 @@ class Feed:
         self.tasks = Tasks()  # they end with it
         self.order = defaultdict[int, asyncio.Lock](asyncio.Lock)  # of the parcels to or from a peer
         self.on_end: Callable[[GroupError], object] = lambda error: None
+        self.opened: dict[bytes, Any] = {}  # the other side's buffers for CUDA IPC, by handle
+        self.cleanup = contextlib.ExitStack()  # for when it is over
         self._changed = changed
         self._transfers = 0
         self._parcels = Counter[int]()
@@ -114,6 +116,7 @@ class Feed:
                 self.abort("it was closed")
         await self.tasks.stop()
         await asyncio.gather(*readers)
+        self.cleanup.close()
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(PATIENCE):
                 await leave(self.group)

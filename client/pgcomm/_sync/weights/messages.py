@@ -31,7 +31,7 @@ class Ask(NamedTuple):
     pieces: bytes
     device: str
     base: int | None  # the push that the receiver's arrays should hold, if it takes a delta
-    gpu: str | None  # the UUID of the receiver's
+    gpu: str | None = None  # the UUID of the receiver's
 
 
 class Had(NamedTuple):

@@ -206,14 +206,8 @@ class Reception:
             patchable = self._base is not None and to.can_patch(parcel, views)
 
             def ask() -> Ask:
-                return Ask(
-                    self.offer.push,
-                    batch,
-                    parcel.pieces,
-                    parcel.device,
-                    self._base if patchable else None,
-                    None,
-                )
+                base = self._base if patchable else None
+                return Ask(self.offer.push, batch, parcel.pieces, parcel.device, base)
 
             if line is not None:
                 await self._changed.until(lambda: line.feed or line.is_over)

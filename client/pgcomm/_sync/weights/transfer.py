@@ -1,6 +1,7 @@
 """One parcel, from whoever holds it to a receiver that has asked for it."""
 
 import asyncio
+import importlib
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -92,7 +93,9 @@ async def _send(feed: Feed, peer: int, ask: Ask, cargo: Cargo) -> Work[Any]:
         group.send_object(None, peer, HEADERS)
     packing = lay_out(ask.device, cargo.views)
     await packing.pack()
-    return _move(feed, peer, ask, packing, sending=True)
+    if ask.device != "cpu":
+        return await _gpu().send(feed, peer, packing.buffers[0], ask.gpu)  # type: ignore[no-any-return]
+    return feed.next_lane(peer).exchange([(buffer.data, peer) for buffer in packing.buffers], (), DATA)
 
 
 async def fetch(
@@ -100,12 +103,12 @@ async def fetch(
 ) -> Cargo | None:
     """Gives what arrived, to be passed on. None if a delta did not give the holder's bits."""
     group = feed.group
-    feed.tell(ask, peer)
+    feed.tell(ask if ask.device == "cpu" else ask._replace(gpu=_gpu().gpu_of(views[0])), peer)
     async with feed.order[peer]:
         header = None if ask.base is None else await feed.finish(group.recv_object(peer, HEADERS))
         if header is None:
             packing = to.packing_for(parcel, views)
-            receiving = _move(feed, peer, ask, packing, sending=False)
+            receiving = await _receive(feed, peer, ask.device, packing)
         else:
             receiving = group.recv(np.empty(min(header[0], parcel.nbytes), np.uint8), peer, DATA)
     changes = await feed.finish(receiving)
@@ -117,9 +120,11 @@ async def fetch(
     return Cargo(views, Delta(ask.base, changes, header[1])) if checksum == header[1] else None
 
 
-def _move(feed: Feed, peer: int, ask: Ask, packing: Packing, sending: bool) -> Work[Any]:
-    parts = [(buffer.data, peer) for buffer in packing.buffers]
-    lane, stream = (
-        (feed.next_lane(peer), None) if ask.device == "cpu" else (feed.group, packing.buffers[0].stream)
-    )
-    return lane.exchange(parts if sending else (), () if sending else parts, DATA, stream=stream)
+async def _receive(feed: Feed, peer: int, device: str, packing: Packing) -> Work[Any]:
+    if device != "cpu":
+        return await _gpu().receive(feed, peer, packing.buffers[0])  # type: ignore[no-any-return]
+    return feed.next_lane(peer).exchange((), [(buffer.data, peer) for buffer in packing.buffers], DATA)
+
+
+def _gpu() -> Any:
+    return importlib.import_module("pgcomm._sync.weights.gpu_transfer")
