@@ -3,8 +3,10 @@
 import asyncio
 import contextlib
 import socket
+import weakref
 from dataclasses import dataclass
 from time import monotonic
+from typing import ClassVar
 
 from pgcomm._base.log import log
 from pgcomm._base.settings import Target
@@ -16,13 +18,17 @@ from pgcomm._runtime.background import uncaught_error
 from pgcomm._runtime.work import until_done
 from pgcomm._transport.link_manager import Knock
 from pgcomm._transport.listener import Listener
-from pgcomm.errors import Error, ExpelledError, GroupError, GroupTimeout, from_ending, restate
+from pgcomm.errors import Error, ExpelledError, GroupError, GroupTimeout, JoinError, from_ending, restate
 from pgproto import messages as m
 from pgproto.errors import Cause
 from pgproto.text import duration, one_line, printable
 
 PROGRESS_EVERY = (10.0, 30.0)  # while a join waits: the first log line, and those after it
 EXIT_TIMEOUT = 2.0
+JOINED_TWICE = (
+    "This process has joined it already, as when a notebook's cell is run again. Close what it opened then, "
+    "or call pgcomm.blocking.close_all(), and try again"
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,6 +44,8 @@ class Terms:
 
 
 class Membership:
+    _open: ClassVar[weakref.WeakSet["Membership"]] = weakref.WeakSet()
+
     def __init__(self, target: Target, terms: Terms, caller_loop: asyncio.AbstractEventLoop | None) -> None:
         self.terms = terms
         self._caller_loop = caller_loop
@@ -79,9 +87,12 @@ class Membership:
                 terms.run_id,
                 setup_log.shared_settings(),
             )
+            self._open.add(self)
             return await self._enter(request, "join", max(0.0, deadline - monotonic()))
-        except BaseException:
+        except BaseException as error:
             await self._shut()
+            if isinstance(error, JoinError) and any(map(self._has_place_of, self._open)):
+                raise JoinError(f"{error}. {JOINED_TWICE}") from None
             raise
 
     async def regroup(self, old: Generation, timeout: float | None) -> Generation:
@@ -144,6 +155,10 @@ class Membership:
         if self.generation is not None:
             self.generation.engine.fail(error)
             self._begin_to_leave()
+
+    def _has_place_of(self, other: "Membership") -> bool:
+        ours, theirs = ((each.session.target.job, each.terms.name, each.terms.rank) for each in (self, other))
+        return ours == theirs and other._fate is None and not other.session.background.inherited
 
     def _begin_to_leave(self) -> asyncio.Task[None]:
         self._leaving = self._leaving or self.session.background.spawn(self._shut())

@@ -170,11 +170,11 @@ class _AtExit:
     def __call__(self) -> None:
         self._exiting = True
         if uncaught_error() is not None:  # the peers must hear of it, and not pair with a hook's collective
-            _close_what_is_open()
+            close_all()
 
     def __del__(self) -> None:
         if self._exiting:
-            _close_what_is_open()
+            close_all()
 
 
 def uncaught_error() -> BaseException | None:
@@ -182,12 +182,17 @@ def uncaught_error() -> BaseException | None:
     return None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
 
 
-def _close_what_is_open() -> None:
-    async def close_all(background: Background) -> None:
+def close_all() -> None:
+    """Close every group, store, publisher and subscription that this process has open.
+
+    It is for a notebook that has lost the handle of one.
+    """
+
+    async def close_each(background: Background) -> None:
         await asyncio.gather(*(close() for close in list(background.at_exit)), return_exceptions=True)
 
     if (background := Background._current) and background.at_exit:
-        Task(close_all(background)).wait()
+        Task(close_each(background)).wait()
 
 
 def _start_afresh() -> None:

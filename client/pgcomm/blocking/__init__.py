@@ -4,6 +4,7 @@ It has the functions and classes of `pgcomm`, with the same arguments. Write `wi
 `for` for `async for`. Each call waits for its result, and an operation with `wait=False` returns its `Work`.
 """
 
+from pgcomm._runtime.background import close_all
 from pgcomm.blocking._channel import Channel
 from pgcomm.blocking._gradients import GradientSync, gradient_sync
 from pgcomm.blocking._group import Group, join
@@ -19,6 +20,7 @@ __all__ = [
     "Subscription",
     "Update",
     "broadcast_state",
+    "close_all",
     "connect",
     "gradient_sync",
     "join",

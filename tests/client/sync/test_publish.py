@@ -374,3 +374,23 @@ async def test_misuse_is_named_and_closing_leaves_nothing(url, job):
         await publisher.push({})
     async with pgcomm.connect(url, job=job) as store:
         assert await store.keys() == ["pgcomm/weights/weights/highest"]
+
+
+def run_a_cell_again(url, job):
+    def cell():
+        g = pgcomm.blocking.join(url, job=job, rank=0, size=1)
+        publisher = pgcomm.blocking.publish(url, job=job, keep=1)
+        version = publisher.push({"w": g.all_reduce(np.ones(2))}).version
+        return version, next(pgcomm.blocking.subscribe(url, job=job, id="a")).receive()["w"].tolist()
+
+    assert cell() == (1, [1, 1])
+    for again in (cell, lambda: pgcomm.blocking.publish(url, job=job)):
+        with pytest.raises(pgcomm.JoinError, match=r"notebook.*pgcomm.blocking.close_all\(\)"):
+            again()
+    pgcomm.blocking.close_all()
+    assert cell() == (2, [1, 1])
+    pgcomm.blocking.close_all()
+
+
+def test_a_notebook_that_has_lost_its_handles_is_told_a_way_on(url, job, spawn):
+    spawn().call(run_a_cell_again, url, job)
