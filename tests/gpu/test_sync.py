@@ -219,9 +219,11 @@ def test_shards_go_by_ipc_within_a_gpu_and_over_nccl_between_gpus(rig, job):
 
 
 async def push_within_a_process(url, job):
-    async with pgcomm.publish(url, job=job) as publisher:
-        async with pgcomm.subscribe(url, job=job, like=up([])) as updates:
-            _, got = await exchange(publisher, updates, on_gpu(portable_state(0)))
+    async with (
+        pgcomm.publish(url, job=job) as publisher,
+        pgcomm.subscribe(url, job=job, like=up([])) as updates,
+    ):
+        _, got = await exchange(publisher, updates, on_gpu(portable_state(0)))
     assert_same(on_host(got), portable_state(0))
 
 
@@ -263,7 +265,7 @@ def test_a_receiver_whose_gpu_is_stuck_fails_and_comes_back(standin_rig, job):
 
 @contextlib.contextmanager
 def cuda_with_a_cache():
-    """torch reuses a GPU's memory in the order of its stream. The host's, which stands in, it frees at once."""
+    """torch reuses a GPU's memory in stream order, but frees the host's, which stands in, at once."""
     import torch
 
     made = []

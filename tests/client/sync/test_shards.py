@@ -80,6 +80,7 @@ async def push_wrong_parts(g, url, job):
         r"the shape \(6, 2\) on rank 0, but \(7, 2\) on rank 1": (rows(0, 3), rows(3, 6, (7, 2))),
         "the dtype float64 on rank 0, but int64": (rows(0, 3), rows(3, 6, dtype=int)),
         "different values for the same elements": (np.zeros((3, 2)), np.ones((3, 2))),
+        "ranks 0 and 1 give different values": (np.zeros(3), np.ones(3)),
     }
     async with pgcomm.publish(url, job=job, group=g, keep=1) as publisher:
         for words, parts in cases.items():

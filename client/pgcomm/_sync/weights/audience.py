@@ -104,9 +104,12 @@ class Audience:
         peer.tell_batches()
         self.changed.notify()
 
-    async def close(self) -> None:
-        self.failure = self.failure or Error("this publisher is closed")
+    def fail(self, error: Error) -> None:
+        self.failure = self.failure or error
         self.changed.notify()
+
+    async def close(self) -> None:
+        self.fail(Error("this publisher is closed"))
         await self.tasks.stop()
 
     def _is_relayed(self, peer: Peer, release: Release) -> bool:
@@ -133,7 +136,7 @@ class Audience:
             return [peer for peer in self.present() if not peer.is_ready]
 
         latest = max((peer.lost_at for peer in silent()), default=0.0)
-        await self.changed.until(lambda: not silent(), latest + PATIENCE - monotonic())
+        await self.changed.until(lambda: self.failure or not silent(), latest + PATIENCE - monotonic())
 
     async def _follow(self) -> None:
         watch = self._store.watch(self._prefix)
@@ -142,8 +145,7 @@ class Audience:
                 async for key, value in watch:
                     self._note(key, value)
         except Error as error:
-            self.failure = error
-            self.changed.notify()
+            self.fail(error)
 
     def _note(self, key: str, value: bytes | None) -> None:
         if value is None and key in self.peers:

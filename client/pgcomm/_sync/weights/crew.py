@@ -55,13 +55,13 @@ class Crew:
     async def _compare_copies(self, manifest: Manifest, blocks: Blocks) -> None:
         """Local tensors that are pushed as if they were whole would deliver one rank's part as a success.
 
-        Plain vectors and scalars may differ, as the statistics of batch normalisation do.
+        Only scalars, and the statistics of batch normalisation, may differ from rank to rank.
         """
         copies: list[tuple[str, Block]] = []
         sums, turns = {}, Turns()
         for name, (form, tied_to) in manifest.entries.items():
             for block in form.blocks if tied_to is None else ():
-                if block.holders[1:] and (len(form.shape) > 1 or block.shape != form.shape):
+                if block.holders[1:] and form.shape and not name.endswith(("running_mean", "running_var")):
                     copies.append((name, block))
                     if self.rank in block.holders:
                         sums[name] = await memory.checksum(blocks.view(name, form.order), 0)

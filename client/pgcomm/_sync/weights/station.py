@@ -68,6 +68,12 @@ class Station:
             self.audience = Audience(board, store, self.shelf, via, nonce, crew.rank, crew.size)
             self._opened = opened.pop_all()
         scope_of(via).membership.session.background.at_exit[self._close_now] = None
+        for group in filter(None, (seat, crew.group)):
+            self.audience.tasks.start(self._end_with(group))
+
+    async def _end_with(self, group: Group) -> None:
+        await scope_of(group).generation.released.wait()
+        self.audience.fail(scope_of(group).unusable() or Error("this publisher's group has ended"))
 
     def check(self) -> None:
         if failure := self.audience.failure or scope_of(self._via).unusable():
