@@ -23,7 +23,8 @@ class NativeService(Service):
     first_bytes = MAGIC[:1]
 
     def accept(self, connection: Connection) -> Conversation:
-        objection = self._objection(connection)
+        if objection := self._objection(connection):
+            self.server.daemon.counters.refusals[objection.code] += 1
         # In one piece, so that a client learns of it before it sends its token in the clear.
         connection.write(PREAMBLE + (encode(0, _TLS_ONLY) if objection is _TLS_ONLY else b""), durable=False)
         return NativeConversation(self.server, self.server.limits, connection, objection)
@@ -119,7 +120,6 @@ class NativeConversation(Conversation):
                 return
         request_id, hello, _ = self._hello
         if self._objection is not None:
-            daemon.counters.refusals[self._objection.code] += 1
             connection.write(encode(request_id, self._objection), durable=False)
             return connection.close()
         if isinstance(hello, m.Hello):
