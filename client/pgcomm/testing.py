@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import os
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
@@ -22,12 +22,14 @@ T = TypeVar("T")
 @contextlib.asynccontextmanager
 async def daemon() -> AsyncIterator[str]:
     """Start a daemon on loopback for the time of an `async with`, which gives its URL."""
-    process, address = await asyncio.to_thread(own_daemon.start, "--exit-when-unused")
+    starting = asyncio.ensure_future(asyncio.to_thread(own_daemon.start, "--exit-when-unused"))
     try:
+        _, address = await asyncio.shield(starting)
         # It goes when its last client has, so it does not outlive a process that is killed.
         async with connect(str(address), job="pgcomm.testing", token=""):
             yield str(address)
     finally:
+        process, _ = await starting
         process.kill()
         await asyncio.to_thread(process.wait)
 
@@ -41,22 +43,35 @@ async def run(size: int, body: Callable[[Group], Awaitable[T]], *, timeout: floa
     if integer(size, "size") < 1:
         raise ValueError(f"size must be at least 1, not {size}")
     errors: list[BaseException] = []
+    ranks: list[asyncio.Task[T]] = []
     launch = os.urandom(8).hex()
 
+    @contextlib.contextmanager
+    def noting(rank: int) -> Iterator[None]:
+        try:
+            yield
+        except BaseException as error:  # pytest's outcomes are no Exception
+            if isinstance(error, asyncio.CancelledError):
+                if ranks[rank].cancelling():
+                    raise
+                with noting(rank):  # a task group would take it for a success
+                    raise RuntimeError("something that this rank awaited was cancelled") from error
+            if not errors:
+                error.add_note(f"Raised on rank {rank} of {size}.")
+                errors.append(error)
+            raise
+
     async def be_rank(url: str, rank: int) -> T:
-        async with join(url, job="test", rank=rank, size=size, run_id=launch, token="", timeout=timeout) as g:
-            try:
-                return await body(g)
-            except BaseException as error:  # pytest's outcomes are no Exception
-                if not errors:  # noted before the peers hear of it
-                    error.add_note(f"Raised on rank {rank} of {size}.")
-                    errors.append(error)
-                raise
+        joining = join(url, job="test", rank=rank, size=size, run_id=launch, token="", timeout=timeout)
+        with noting(rank):
+            async with joining as g:
+                with noting(rank):  # before the peers hear of it
+                    return await body(g)
 
     async with daemon() as url:
         try:
             async with asyncio.TaskGroup() as tasks:
-                ranks = [tasks.create_task(be_rank(url, rank)) for rank in range(size)]
+                ranks += [tasks.create_task(be_rank(url, rank)) for rank in range(size)]
         except BaseExceptionGroup as group:
             errors.append(group.exceptions[0])
         else:
@@ -67,8 +82,14 @@ async def run(size: int, body: Callable[[Group], Awaitable[T]], *, timeout: floa
 def run_blocking(size: int, body: Callable[[blocking.Group], T], *, timeout: float = 30.0) -> list[T]:
     """The same for code that uses `pgcomm.blocking`. Each rank is a thread, and all are waited for."""
 
+    def call(g: Group) -> T:
+        try:
+            return body(blocking.Group(g))
+        except StopIteration as error:  # which a future cannot hold
+            raise RuntimeError("the body raised StopIteration") from error
+
     def in_thread(g: Group) -> Awaitable[T]:
-        return asyncio.wrap_future(threads.submit(body, blocking.Group(g)))
+        return asyncio.wrap_future(threads.submit(call, g))
 
     with ThreadPoolExecutor(max(1, integer(size, "size")), "pgcomm rank") as threads:
         return asyncio.run(run(size, in_thread, timeout=timeout))
