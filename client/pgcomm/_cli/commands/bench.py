@@ -26,7 +26,9 @@ def register(subparsers: Subparsers) -> None:
         "bench",
         help="measure latency and bandwidth",
         description="Measure latency and bandwidth by size, checking the results. Under a launcher, such as "
-        "srun, this is one rank of the measurement; otherwise it starts its own ranks.",
+        "srun, this is one rank of the measurement; otherwise it starts its own ranks. The columns are "
+        "those of nccl-tests. A size is that of the larger of input and output, and a time is the median "
+        "over batches of calls, each timed on the slowest rank.",
     )
     add = parser.add_argument
     add("-n", dest="ranks", type=at_least(1), metavar="N", help=f"ranks to start (default: {_DEFAULT_RANKS})")
