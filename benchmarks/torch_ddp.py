@@ -30,7 +30,7 @@ TURN = 0.15  # seconds
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--ranks", type=int, nargs="+", default=[2, 4])
-    parser.add_argument("--models", type=model_size, nargs="+", default=[(2, 64), (4, 512), (8, 1024)])
+    parser.add_argument("--models", type=model_size, nargs="*", default=[(2, 64), (4, 512), (8, 1024)])
     parser.add_argument("--batch", type=int, default=1, help="samples in a step of each rank")
     parser.add_argument("--turns", type=int, default=7)
     options = parser.parse_args()
@@ -53,7 +53,8 @@ def be_rank(rank, size, directory, options):
     groups = {"gloo": dist.group.WORLD, "pgcomm": dist.new_group(backend="pgcomm")}
     x = torch.zeros(2)
     calls = {name: functools.partial(dist.all_reduce, x, group=group) for name, group in groups.items()}
-    seconds = time_in_turns(calls, options.turns)
+    counts = {name: round(TURN / time_steps(call, 200)) for name, call in calls.items()}
+    seconds = time_in_turns(calls, counts, options.turns)
     if rank == 0:
         times = " | ".join(f"{1e6 * each:.1f} µs" for each in seconds.values())
         print(
@@ -67,7 +68,11 @@ def be_rank(rank, size, directory, options):
         for name, group in groups.items():
             copies[name] = DistributedDataParallel(copy.deepcopy(model), process_group=group)
         x = torch.randn(options.batch, width, generator=torch.Generator().manual_seed(rank))
-        seconds = time_in_turns({name: trainer(each, x) for name, each in copies.items()}, options.turns)
+        steps = {name: trainer(each, x) for name, each in copies.items()}
+        warm = {name: time_steps(step, 3) for name, step in steps.items()}  # DDP rebuilds its buckets once
+        seconds = time_in_turns(
+            steps, dict.fromkeys(steps, max(3, round(TURN / warm["gloo"]))), options.turns
+        )
         torch.testing.assert_close(copies["pgcomm"].state_dict(), copies["gloo"].state_dict())
         if rank == 0:
             mebibytes = sum(parameter.nbytes for parameter in model.parameters()) / 2**20
@@ -88,13 +93,11 @@ def trainer(model, x):
     return step
 
 
-def time_in_turns(steps, turns):
-    warm = {name: time_steps(step, 3) for name, step in steps.items()}  # DDP rebuilds its buckets once
-    count = max(3, round(TURN / warm["gloo"]))
+def time_in_turns(steps, counts, turns):
     names, samples = list(steps), {name: [] for name in steps}
     for turn in range(turns):
         for name in names[turn % len(names) :] + names[: turn % len(names)]:
-            samples[name].append(time_steps(steps[name], count))
+            samples[name].append(time_steps(steps[name], counts[name]))
     return {name: statistics.median(times) for name, times in samples.items()}
 
 
