@@ -2,6 +2,7 @@
 
 import concurrent.futures.thread
 import functools
+import os
 import subprocess
 import sys
 import threading
@@ -137,6 +138,12 @@ def messages(rank):
         dist.isend(data(rank, 100_000), before)
         dist.irecv(received, after)
     same(received, data(after, 100_000))
+    with dist._coalescing_manager(device=torch.device("cpu"), async_ops=True) as block:
+        dist.irecv(received, before)
+    dist.barrier()  # it waits for no message
+    dist.send(data(rank, 100_000), after)
+    block.wait()
+    same(received, data(before, 100_000))
     if rank == 0:
         senders = []
         for _ in range(2):
@@ -239,7 +246,8 @@ def test_a_gloo_world_can_have_a_pgcomm_subgroup(run):
 def test_a_sample_of_torchs_own_tests(url):
     names = "all_gather_coalesced_simple|scatter_checks|send_recv_any_source|sparse_all_reduce_sum|all_to_all"
     script = Path(__file__).parents[2] / "scripts" / "torch_suite.py"
-    done = subprocess.run([sys.executable, script, f"^test_({names})$"], capture_output=True, text=True)
+    command, env = [sys.executable, script, f"^test_({names})$"], os.environ | {"PGCOMM_URL": url}
+    done = subprocess.run(command, capture_output=True, text=True, env=env)
     assert done.stdout.endswith("5 passed, 0 failed, 0 skipped\n"), done.stdout + done.stderr
 
 

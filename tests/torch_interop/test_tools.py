@@ -127,6 +127,21 @@ def the_profiler(rank):
     assert names.count("pgcomm:all_gather") == 2 and {"c10d::barrier", "pgcomm:barrier"} <= set(names)
 
 
+def spans_that_end_with_the_wait(rank):
+    operations_of(dist.group.WORLD)._callbacks.submit = lambda _: None  # as if those threads got no turn
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        if rank:
+            dist.recv(torch.zeros(1), 0)
+        work = dist.all_reduce(torch.ones(1), async_op=True)
+        if not rank:
+            dist.send(torch.zeros(1), 1)
+        work.wait()
+        torch.ones(1).cos()
+    spans = {event.name: event.time_range for event in profile.events()}
+    ours = spans["pgcomm:all_reduce"]
+    assert rank or spans["c10d::send"].start < ours.end < spans["aten::cos"].start
+
+
 def comm_debug_mode(rank):
     counts = []
     for group in (None, dist.new_group(backend="gloo")):
@@ -182,6 +197,7 @@ def in_a_group(rank, check):
         tensors_without_data,
         tensor_subclasses,
         the_profiler,
+        spans_that_end_with_the_wait,
         comm_debug_mode,
         what_a_group_says_of_its_devices,
         a_work_for_each_message_of_a_batch,
@@ -207,7 +223,11 @@ def test_torchs_debug_level_does_no_harm(run, url):
 def save_in_the_background(rank, directory):
     init()
     state = fully_shard(small_model(), mesh=init_device_mesh("cpu", (SIZE,))).state_dict()
-    checkpoint.async_save(state, checkpoint_id=directory).result()
+    checkpoint.async_save(state, checkpoint_id=directory / "idle").result()
+    saving = checkpoint.async_save(state, checkpoint_id=directory, process_group=dist.new_group())
+    for _ in range(200):  # training goes on
+        dist.all_reduce(torch.ones(1))
+    saving.result()
     loaded = small_model().state_dict()
     checkpoint.load({name: tensor.zero_() for name, tensor in loaded.items()}, checkpoint_id=directory)
     torch.testing.assert_close(loaded, small_model().state_dict())

@@ -1,11 +1,13 @@
 """torch's ways of training in parallel give the same losses as on gloo."""
 
+import time
+
 import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as checkpoint
 from torch import nn
-from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
+from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
@@ -79,3 +81,29 @@ def test_the_losses_are_those_of_gloo(run, tmp_path):
         for style, losses in theirs[rank].items():
             assert losses[-1] < 0.7 * losses[0]
             assert ours[rank][style] == pytest.approx(losses, rel=1e-5), style
+
+
+def compress_with_power_sgd(rank, late):
+    """Its hook starts collectives from futures' callbacks, and here those of all buckets look alike."""
+    init()
+    torch.manual_seed(0)
+    layers = nn.Sequential(*(nn.Linear(64, 64) for _ in range(6)))
+    model = DistributedDataParallel(layers, bucket_cap_mb=0.01)
+    model.register_comm_hook(
+        powerSGD_hook.PowerSGDState(None, start_powerSGD_iter=2), powerSGD_hook.powerSGD_hook
+    )
+    if rank == late:
+        layers[3].weight.register_hook(lambda _: time.sleep(0.05))
+    for _ in range(4):
+        model.zero_grad()
+        model(torch.randn(3, 64, generator=torch.Generator().manual_seed(rank))).sum().backward()
+    return torch.cat([each.grad.flatten() for each in model.parameters()]).tolist()
+
+
+def test_a_hook_that_chains_collectives_gives_the_same_gradients_whoever_is_late(run, url):
+    first, *others = (
+        gradients
+        for late in (None, 1)
+        for gradients in run(compress_with_power_sgd, 2, late, env={"PGCOMM_URL": url})
+    )
+    assert all(each == first for each in others)

@@ -46,12 +46,12 @@ class Batch:
 
 
 def size_of_calling_batch() -> int:
-    """The number of messages of the `batch_isend_irecv` that is calling, or 0.
+    """The number of CUDA messages of the `batch_isend_irecv` that is calling, or 0.
 
     torch opens a block for them only on its own class of group. And a back end that asks for one gets it on
     the host too, where programs expect a work for each message, as gloo gives.
     """
     for frame, _ in itertools.islice(traceback.walk_stack(inspect.currentframe()), _NEARBY):
         if frame.f_code is _BATCH_ISEND_IRECV:
-            return len(frame.f_locals["p2p_op_list"])
+            return sum(each.tensor.is_cuda for each in frame.f_locals["p2p_op_list"])
     return 0

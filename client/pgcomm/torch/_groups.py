@@ -42,8 +42,12 @@ def create(options: Any, pg_options: Any) -> Any:
 def process_group(group: Any) -> dist.ProcessGroup:
     """A torch `ProcessGroup` over a group or subgroup of `pgcomm.join` or `pgcomm.blocking.join`.
 
-    Pass it as `process_group=` or `group=`; `init_process_group` is not needed. Nothing is sent. Its
-    operations share the group's order and timeout, and it ends with the group: after `regroup`, make another.
+    Pass it as `process_group=` or `group=`. Making it sends nothing. Its operations share the group's order
+    and timeout, and it ends with the group: after `regroup`, make another, and never destroy it.
+
+    DDP and torch's collectives need no `init_process_group` for it. `dist.get_rank`, `DeviceMesh` and
+    `SyncBatchNorm` do, since they ask the default group. Where there is one, name ranks with `group_src` and
+    `group_dst`.
     """
     group = getattr(group, "__wrapped__", group)
     if not isinstance(group, Group):

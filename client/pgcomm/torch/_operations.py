@@ -245,19 +245,19 @@ class Operations:
         if like is not None and like.is_cuda:
             work: TorchWork = self._cuda.work(parts, tensors, source, like.device)
         elif getattr(opts, "asyncOp", True) or profiler._is_profiler_enabled:
-            if opts is not None and in_backward() and self._has_no_spare_core():
-                drive(parts, _SKEW)
             work = TorchWork(parts, tensors, self._callbacks, source)
         else:
             complete(parts)
             return self._finished
-        if any(part.finish for part in parts) and not work.settled:
-            self._copying[id(work)] = work
+        if profiler._is_profiler_enabled:
+            work.show_in_profile(f"pgcomm:{kind}")
+        if opts is not None:  # a collective
+            if type(work) is TorchWork and in_backward() and self._has_no_spare_core():
+                drive(parts, _SKEW)
+            if any(part.finish for part in parts) and not work.settled:
+                self._copying[id(work)] = work
         if self._batch is not None:
             self._batch.add(work)
-        if profiler._is_profiler_enabled:
-            with profiler.record_function(f"pgcomm:{kind}") as span:
-                span._call_end_callbacks_on_future(work.future())
         return work
 
 

@@ -10,10 +10,12 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Executor
 from datetime import timedelta
 from time import monotonic
+from types import FrameType
 from typing import Any, NamedTuple, cast
 
 import torch
 import torch.distributed as dist
+from torch.autograd import profiler
 
 from pgcomm._runtime.operation import Operation
 from pgcomm._runtime.work import Work, advance, when_done
@@ -23,6 +25,7 @@ from pgcomm.torch._errors import for_torch
 from pgproto.text import duration
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
+_DEFAULT_HOOKS = _TORCH + "distributed/algorithms/ddp_comm_hooks/default_hooks.py"
 _NO_OPERATION = int(torch._C._distributed_c10d.OpType.UNKNOWN)
 
 
@@ -54,6 +57,23 @@ def drive(parts: Sequence[Started], patience: float) -> None:
 
 def in_backward() -> bool:
     return bool(torch._C._current_graph_task_id() != -1)
+
+
+def _in_custom_ddp_hook(frame: FrameType | None) -> bool:
+    """Such a hook may start collectives from a future's callbacks, as PowerSGD does.
+
+    They keep one order on all ranks only if the future is done when the hook gets it, as NCCL's always is.
+    """
+    while frame is not None:
+        code = frame.f_code
+        if (
+            "bucket" in code.co_varnames[: code.co_argcount]  # DDP insists on that name
+            and code.co_filename != _DEFAULT_HOOKS
+            and isinstance(frame.f_locals.get("bucket"), dist.GradBucket)
+        ):
+            return True
+        frame = frame.f_back
+    return False
 
 
 def _put_in_place(finish: Callable[[Any], object], value: Any) -> None:
@@ -96,6 +116,7 @@ class TorchWork(dist.Work):
         self._awaited = self._attended = self.settled = False
         self._future: torch.futures.Future[Any] | None = None
         self._unresolved: list[torch.futures.Future[Any]] = []  # whoever takes it from here resolves it
+        self._span: torch.futures.Future[None] | None = None
         if any(part.finish for part in parts) and not self.is_completed():
             self._when_done(self._finish_unasked)
 
@@ -154,9 +175,15 @@ class TorchWork(dist.Work):
             _search.found.append(self)
             return torch.futures.Future()
         future = self.future()
-        if in_backward() and (self._unresolved or self.failure is not None):
-            caller = cast(Any, inspect.currentframe()).f_back
-            for_ddp = caller is None or caller.f_code.co_filename.startswith(_TORCH)
+        if self.settled and self.failure is None and future.done():
+            return future
+        caller = cast(Any, inspect.currentframe()).f_back
+        if for_hook := _in_custom_ddp_hook(caller):
+            resolved = threading.Event()
+            future.add_done_callback(lambda _: resolved.set())
+            resolved.wait()
+        if in_backward():
+            for_ddp = for_hook or caller is None or caller.f_code.co_filename.startswith(_TORCH)
             torch.autograd.Variable._execution_engine.queue_callback(lambda: self._after_backward(for_ddp))
         return future
 
@@ -173,6 +200,14 @@ class TorchWork(dist.Work):
                     self._when_done(lambda: None if self._attended else self._hand_over(self._resolve))
             return self._future
 
+    def show_in_profile(self, name: str) -> None:
+        """The span has ended when `wait` returns: torch frees its record as soon as the profiler stops."""
+        with self._lock, profiler.record_function(name) as span:
+            if not self.settled:
+                self._span = torch.futures.Future()
+                span._call_end_callbacks_on_future(self._span)
+                self._when_done(self._finish_unasked)
+
     def settle(self) -> None:
         self._awaited = True
         try:
@@ -184,6 +219,10 @@ class TorchWork(dist.Work):
         except (asyncio.CancelledError, Exception) as error:
             failure = _failure_from(error)
             self.failure, self.settled = self.failure or failure, True
+        if self._span is not None:
+            with self._lock:
+                if not self._span.done():
+                    self._span.set_result(None)
 
     # What differs on a GPU
 
@@ -257,4 +296,9 @@ class TorchWork(dist.Work):
             when_done(self.parts[index].work, lambda: self._when_done(callback, index))
 
 
-FINISHED = TorchWork([], [], Executor())
+class _Finished(TorchWork):
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        return True
+
+
+FINISHED = _Finished([], [], Executor())
