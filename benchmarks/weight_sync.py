@@ -10,6 +10,8 @@ keep: how long a push holds the trainer, beside one copy; and how long a kept ve
 subscriber, whole and as a delta, for several shares of changed weights.
 
 delay: how late a sleep of 1 ms ends on each side's event loop during pushes, also with 36,000 small tensors.
+
+weight_sync_hosts.py counts the bytes between hosts.
 """
 
 import argparse
