@@ -145,10 +145,13 @@ class _Transfer:
 
     def _add_new(self, manifest: Manifest, vacant: Iterable[tuple[str, bool]], like: Array | None) -> None:
         own = [self._blocks.array(name) for name in self._blocks.given]
+        made: dict[tuple[str, bool], Any] = {}
         for name, tensor in vacant:
-            form = manifest.entries[name].form
-            model = like or nested.model_for(tensor, form.device, own)
-            self._blocks.add(name, memory.new(model, form.dtype, form.shape, form.order).original)
+            form, tied_to = manifest.entries[name]
+            if (origin := (tied_to or name, tensor)) not in made:
+                model = like or nested.model_for(tensor, form.device, own)
+                made[origin] = memory.new(model, form.dtype, form.shape, form.order).original
+            self._blocks.add(name, made[origin])
 
     async def _move(self, plan: Plan, destination: Destination | None) -> None:
         self._meter.total, under_way, done = plan.nbytes, self._under_way, 0
