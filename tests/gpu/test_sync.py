@@ -1,5 +1,6 @@
 """Meshes, gradient sync and weight sync on CuPy arrays."""
 
+import asyncio
 import contextlib
 import os
 import signal
@@ -12,11 +13,12 @@ import numpy as np
 import pytest
 
 import pgcomm
+from pgcomm._sync import memory
 from tests.client.sync.states import assert_same, awkward_state
 from tests.client.sync.traffic import exchange
 from tests.gpu import machine, standin
 from tests.gpu.machine import down, up
-from tests.gpu.test_torch import cuda, with_torch
+from tests.gpu.test_torch import as_cupy, cuda, with_torch
 from tests.support.ranks import Ranks, hear, say
 
 
@@ -315,10 +317,38 @@ def test_torchs_tensors_are_cast_and_reach_the_same_gpu_and_another(rig, job):
         assert server.result() == np.arange(12).reshape(3, 4).tolist()
 
 
+async def push_behind_a_kernel(url, job):
+    import torch
+
+    with cuda_with_a_cache() as device:
+        state = {name: torch.zeros(2, device=device) for name in "ab"}
+        late, side = torch.ones(2, device=device), torch.cuda.Stream()
+        async with pgcomm.publish(url, job=job) as publisher:
+            await publisher.subscribers(1)
+            with torch.cuda.stream(side):
+                with machine.busy(as_cupy(side)):
+                    for tensor in state.values():
+                        target, source = (memory.inspect("", each).data for each in (tensor, late))
+                        machine.copy_on(as_cupy(side), target, source)
+                    pushing = asyncio.create_task(publisher.push(state))
+                    await asyncio.wait([pushing], timeout=0.5)  # a push that does not wait has its chance
+                await pushing
+
+
+async def receive_once(url, job):
+    async with pgcomm.subscribe(url, job=job, like=up([])) as updates:
+        return [down(array).tolist() for array in (await (await anext(updates)).receive()).values()]
+
+
+def test_a_push_follows_the_callers_stream(rig, job):
+    trainer, server = with_torch(rig)
+    server.start(receive_once, rig.url, job)
+    trainer.call(push_behind_a_kernel, rig.url, job)
+    assert server.result() == [[1, 1], [1, 1]]
+
+
 def copy_between_gpus():
     import cupy
-
-    from pgcomm._sync import memory
 
     target = memory.View.of(memory.inspect("target", up([0, 0])))
     with cupy.cuda.Device(machine.device + 1):

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
-from pgcomm._base.arrays import Array, Shape, address_of, describe, is_tensor
+from pgcomm._base.arrays import Array, Shape, address_of, describe, is_tensor, of_numpy, view_at
 from pgcomm._base.settings import text
 from pgcomm._sync import layout, memory
 from pgcomm._sync.layout import Index, Order
@@ -20,6 +20,8 @@ from pgcomm._sync.weights.shards import Shard, as_shard
 ALIGNMENT = 64
 CAST_AT_ONCE = 2**19  # on the host, so that the result is still in the cache when it is copied
 LARGEST_STEP = 2**25
+
+_HOST = of_numpy(np.empty(0, np.uint8))
 
 
 class Arena:
@@ -87,8 +89,9 @@ class Blocks:
         self._kind_of: dict[str, _Kind] = {}
         self._firsts: dict[int, str] = {}
         self._addresses: dict[str, int] = {}
+        self._owners: dict[str, object] = {}  # of the memory there
         self._arrays: dict[str, Array] = {}  # those that were looked at closely
-        self._copies: dict[str, View] = {}  # flat bytes
+        self._copies: dict[str, View] = {}  # of those that are not flat
 
     def __len__(self) -> int:
         return len(self._kind_of)
@@ -111,12 +114,11 @@ class Blocks:
         shard = as_shard(name, value)
         local, place = (value, None) if shard is None else (shard.array, (shard.offset, shard.shape))
         self.given[name] = value
-        if (
-            described := describe(local) if type(local) is np.ndarray or is_tensor(local) else None
-        ) is not None:
-            address, key = described[0], (described[2], described[3], place)
-        else:
-            array = self._arrays[name] = self.array(name)  # on this thread, for the sake of a GPU's stream
+        on_host = type(local) is np.ndarray or (is_tensor(local) and local.is_cpu)
+        if on_host and (described := describe(local)):
+            address, key, self._owners[name] = described[0], (described[2], described[3], place), described[4]
+        else:  # on this thread, whose current stream a GPU array must follow
+            array = self._arrays[name] = self._owners[name] = self.array(name)
             data, address = array.data, address_of(array.extent())
             key = (type(array), array.element, data.dtype), (data.shape, data.strides), place
         kind = self._kinds.get(key) or self._kinds.setdefault(key, self._new_kind(name, shard))
@@ -143,10 +145,12 @@ class Blocks:
     def view(self, name: str, order: Order | None = None, index: Index = ()) -> View:
         """A part of a block, as it travels. `index` is for its axes in `order`."""
         kind = self._kind_of[name]
+        if kind.is_flat:
+            shape = kind.form.blocks[0].shape
+            data = view_at(self._addresses[name], shape, None, kind.storage, self._owners[name])
+            return View(data, _HOST).transposed(order).part(index)
         if (copy := self._copies.get(name)) is not None:
-            return (
-                _shaped(copy, kind).transposed(layout.inverse(kind.form.order)).transposed(order).part(index)
-            )
+            return copy.transposed(order).part(index)
         if kind.is_cast:
             axes = order or tuple(range(len(kind.form.shape)))
             return memory.converted(self.array(name), axes, index, kind.form.dtype)
@@ -161,18 +165,20 @@ class Blocks:
     async def copy(self, name: str, arena: Arena) -> None:
         """From now on, the block is a copy in `arena`."""
         kind = self._kind_of[name]
-        if name in self.tied:
-            copy = self._copies[self.tied[name]]
+        if (first := self.tied.get(name)) is not None:
+            self._addresses[name], self._owners[name] = self._addresses[first], self._owners[first]
+            if not kind.is_flat:
+                self._copies[name] = self._copies[first]
         elif kind.is_flat:
-            copy = arena.take(kind.nbytes, None)
-            await memory.copy_bytes(address_of(copy.data), self._addresses[name], kind.nbytes)
+            address = address_of(copy := arena.take(kind.nbytes, None).data)
+            await memory.copy_bytes(address, self._addresses[name], kind.nbytes)
+            self._addresses[name], self._owners[name] = address, copy
         else:
-            copy = arena.take(kind.nbytes, self.array(name))
-            target, order = _shaped(copy, kind), kind.form.order
+            target, order = _shaped(arena.take(kind.nbytes, self.array(name)), kind), kind.form.order
             at_once = CAST_AT_ONCE if kind.is_cast and kind.form.device == "cpu" else LARGEST_STEP
             for index, _ in layout.pieces(target.data.shape, kind.form.itemsize, at_once):
                 await memory.copy_in_turns([(target.part(index), self.view(name, order, index))])
-        self._copies[name] = copy
+            self._copies[name], self._owners[name] = target.transposed(layout.inverse(order)), None
         self._arrays.pop(name, None)
         del self.given[name]
 

@@ -115,6 +115,7 @@ def _check(name: str, form: Form, ours: Entry) -> None:
 class _Bundle:
     def __init__(self, holder: int, device: str, number: int) -> None:
         self.holder, self.device, self.number = holder, device, number
+        self.room = min(4 << min(2 * number, 8), MOST_PIECES)  # few at first, so that data moves at once
         self.nbytes = 0
         self.pieces: list[tuple[str, Order | None, Ranges]] = []
         self.targets: list[tuple[str, Order | None, Ranges]] = []
@@ -133,7 +134,7 @@ class _Bundler:
     def add(self, holder: int, device: str, origin: str, name: str, cut: _Cut) -> int:
         limit = LARGEST_PARCEL[device]
         alone, bundle = layout.goes_alone(cut.nbytes, limit), self._filling.get((holder, device))
-        if alone or not bundle or bundle.nbytes + cut.nbytes > limit or len(bundle.pieces) == MOST_PIECES:
+        if alone or not bundle or bundle.nbytes + cut.nbytes > limit or len(bundle.pieces) == bundle.room:
             self.bundles.append(bundle := _Bundle(holder, device, len(self.bundles)))
             if not alone:
                 self._filling[holder, device] = bundle

@@ -24,7 +24,7 @@ from pgcomm._sync.weights.transfer import fetch
 from pgcomm.errors import Error, GroupError, GroupTimeout, MismatchError, PeerError, restate
 from pgproto.text import duration
 
-UNDER_WAY = 4  # parcels, or two if the caller takes the arrays one by one
+UNDER_WAY = 6  # parcels, or two if the caller takes the arrays one by one
 VERDICT_TIMEOUT = 30.0  # for the daemon to tell what the party has decided
 
 

@@ -13,7 +13,8 @@ from pgcomm._sync import memory
 from pgcomm._sync.procedure import pause, turn_is_over
 from pgcomm._sync.weights.blocks import Arena, Blocks
 
-BATCH = 2**23  # bytes on each rank. An array of that size is not copied, and ends its batch
+LARGE = 2**23  # bytes on each rank. An array of that size is not copied, and ends its batch
+LARGEST_BATCH = 2**25  # they grow to this, since nothing moves while the first is made
 MOST_IN_A_BATCH = 1024
 AHEAD = 2  # batches that may be on their way while the next is made
 
@@ -36,6 +37,7 @@ class Stream:
         self._ranks = ranks
         self._arenas = arenas
         self._names: set[str] = set()
+        self._limit = LARGE
 
     async def copy_all(self, arena: Arena, copied: Callable[[int], object]) -> Blocks:
         blocks = Blocks("state", self._cast)
@@ -46,16 +48,18 @@ class Stream:
 
     async def take(self) -> Batch:
         """Ranks that yield the same arrays, however those are cut, end their batches at the same places."""
-        arena = Arena(self._arenas.popleft() if len(self._arenas) > AHEAD else None, BATCH, 2 * BATCH)
+        arena = Arena(self._arenas.popleft() if len(self._arenas) > AHEAD else None, LARGE, 2 * LARGE)
         self._arenas.append(arena)
         blocks, filled = Blocks("state", self._cast), 0
-        while filled < BATCH and len(blocks) < MOST_IN_A_BATCH:
+        limit, self._limit = self._limit, min(self._limit * 3 // 2, LARGEST_BATCH)
+        while filled < limit and len(blocks) < MOST_IN_A_BATCH:
             if (name := await self._pull(blocks)) is None:
                 return Batch(blocks, True, AHEAD)
             form = blocks.form_of(name)
             assert form is not None
             filled += (share := math.prod(form.shape) * form.itemsize // self._ranks)
-            if share >= BATCH:
+            if share >= LARGE:
+                self._limit = LARGE
                 return Batch(blocks, False, 0)
             await blocks.copy(name, arena)
         return Batch(blocks, False, AHEAD)
