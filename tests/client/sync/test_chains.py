@@ -80,6 +80,21 @@ async def test_each_byte_leaves_the_publisher_once(url, job, start):
             assert 1 < await copies_sent(publisher, processes, version, pushed) < 1.01
 
 
+def train_on_halves(g, url, job):
+    start = g.rank * SIZE // 2
+    chains.PATIENCE = chains.SHORTEST_WAIT = 60
+    with pgcomm.blocking.publish(url, job=job, group=g) as publisher:
+        publisher.subscribers(3)
+        halves = {name: array[start : start + SIZE // 2] for name, array in model(1).items()}
+        publisher.push({name: pgcomm.Shard(half, (start,), (SIZE,)) for name, half in halves.items()})
+
+
+def test_the_parts_of_two_ranks_are_told_apart_on_their_way(url, job, start, ranks):
+    processes = start("in place", "new", "in place")
+    ranks(2, env=OVER_TCP).run(train_on_halves, url, job)
+    assert [process.hear() for process in processes] == [1, 1, 1]
+
+
 async def test_deltas_are_passed_on_but_not_what_one_has_altered(url, job, start):
     processes = start("in place", "alter", "in place")
     async with pgcomm.publish(url, job=job, keep=1) as publisher:

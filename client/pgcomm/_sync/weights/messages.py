@@ -28,6 +28,7 @@ class Ask(NamedTuple):
 
     push: int
     batch: int
+    holder: int  # the publisher's rank, in whose blocks the pieces lie
     pieces: bytes
     device: str
     base: int | None  # the push that the receiver's arrays should hold, if it takes a delta

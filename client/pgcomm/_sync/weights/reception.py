@@ -207,7 +207,7 @@ class Reception:
 
             def ask() -> Ask:
                 base = self._base if patchable else None
-                return Ask(self.offer.push, batch, parcel.pieces, parcel.device, base)
+                return Ask(self.offer.push, batch, parcel.holder, parcel.pieces, parcel.device, base)
 
             if line is not None:
                 await self._changed.until(lambda: line.feed or line.is_over)

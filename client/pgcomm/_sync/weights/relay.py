@@ -109,12 +109,12 @@ class Relay(Stock):
         self._patience = self._spare = patience
         self._changed = changed
         self._batches = 0
-        self._owed: dict[tuple[int, bytes], Cargo | None] = {}  # None until it has arrived
+        self._owed: dict[tuple[int, int, bytes], Cargo | None] = {}  # None until it has arrived
         line.stock = self
         changed.notify()
 
     def expect(self, plan: Plan) -> None:
-        self._owed.update(dict.fromkeys((self._batches, parcel.pieces) for parcel in plan.parcels))
+        self._owed.update(dict.fromkeys((self._batches, each.holder, each.pieces) for each in plan.parcels))
         self._batches += 1
         self._changed.notify()
 
@@ -122,7 +122,7 @@ class Relay(Stock):
         if self._line.is_over:
             self._owed.clear()
         else:
-            self._owed[batch, parcel.pieces] = cargo
+            self._owed[batch, parcel.holder, parcel.pieces] = cargo
             self._spare = min(self._patience, self._spare + parcel.nbytes / SLOWEST)
             self._changed.notify()
 
@@ -148,13 +148,13 @@ class Relay(Stock):
         await self.recall("its source in the chain has stopped", patience=0)
 
     async def cargo(self, ask: Ask, near: bool) -> Cargo:
-        key = ask.batch, ask.pieces
+        key = ask.batch, ask.holder, ask.pieces
         await self._changed.until(lambda: ask.batch < self._batches and self._owed.get(key, True))
         if (cargo := self._owed.get(key)) is None:
             raise Error("the neighbours in the chain need different parcels")
         return cargo
 
     async def served(self, ask: Ask, feed: Feed, nbytes: int) -> None:
-        self._owed.pop((ask.batch, ask.pieces), None)
+        self._owed.pop((ask.batch, ask.holder, ask.pieces), None)
         self.loans.pop(asyncio.current_task(), None)  # type: ignore[arg-type]
         self._changed.notify()
