@@ -1,7 +1,7 @@
 """Measures weight sync, with the weights of a real model.
 
     python benchmarks/weight_sync.py
-    python benchmarks/weight_sync.py --only speed --ranks 3 --model HuggingFaceTB/SmolLM2-135M-Instruct
+    python benchmarks/weight_sync.py --only speed --ranks 3 --model sentence-transformers/all-MiniLM-L6-v2
 
 speed: rank 0 sends to the others. The contenders take turns in the same processes, a turn is timed on the
 slowest rank, and afterwards each contender's result is checked.
@@ -173,7 +173,7 @@ def measure_delay(g: pgcomm.blocking.Group, args: argparse.Namespace) -> None:
     ]
     rows = []
     gc.freeze()  # as a server should: a full collection over all that transformers has loaded takes 0.1 s
-    for state, pushes in zip(states, (60, 4), strict=True):
+    for state, pushes in zip(states, (15, 4), strict=True):
         for keep in (0, 1):
             late = 1e3 * np.array(asyncio.run(lateness(g.rank, state, keep, pushes)))
             both = g.all_gather_object(
@@ -189,9 +189,9 @@ if __name__ == "__main__":
     parts = {"speed": measure_speed, "keep": measure_keep, "delay": measure_delay}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--only", choices=parts)
-    parser.add_argument("--model", default=model_bench.MODEL)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--ranks", type=int, default=2, help="for speed: the sender and its receivers")
-    parser.add_argument("--turns", type=int, default=21)
+    parser.add_argument("--turns", type=int, default=9)
     parser.add_argument("--as-rank", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.as_rank:

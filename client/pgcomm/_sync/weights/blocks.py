@@ -32,6 +32,8 @@ class Arena:
         self._small, self._chunk_size = small, chunk
         self._chunks: dict[Hashable, list[View]] = defaultdict(list)
         self._spare = {} if earlier is None else earlier._chunks
+        for kind, unused in ({} if earlier is None else earlier._spare).items():
+            self._spare[kind] += unused
         self._rest: dict[Hashable, View] = {}  # of the latest shared chunk
 
     def take(self, nbytes: int, beside: Array | None) -> View:

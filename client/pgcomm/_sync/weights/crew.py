@@ -5,7 +5,6 @@ import hashlib
 import math
 from typing import Any
 
-from pgcomm import errors
 from pgcomm._api.group import Group
 from pgcomm._sync import memory
 from pgcomm._sync.procedure import Turns
@@ -75,12 +74,3 @@ class Crew:
                     "for the same elements. Pass each rank's part as a DTensor or a pgcomm.Shard, "
                     "or pass the array on one rank only"
                 )
-
-
-def plain_error(error: Error) -> list[Any]:
-    return [type(error).__name__, str(error), vars(error)]
-
-
-def error_from(plain: list[Any]) -> Any:
-    kind, message, facts = plain
-    return getattr(errors, kind)(message, **facts)

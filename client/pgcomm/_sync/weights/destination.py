@@ -64,14 +64,16 @@ class Destination:
         self._footprint = self._footprint or Footprint(self._bounds)
         return self._footprint
 
-    async def admit(self, manifest: Manifest, ties_known: bool = True, last: bool = True) -> Plan:
+    async def admit(
+        self, manifest: Manifest, ties_known: bool = True, last: bool = True, small: bool = False
+    ) -> Plan:
         """Check a batch before any of it is written, and go on to it. Raises Misfit."""
         if self._into is None:
             self._check_new(manifest)
         elif self._wanted is None:
             self._wanted = await decode(self._into.encoded())
             await self._find_shared(self._into, ties_known)
-        plan = await plan_for(manifest, self._wanted, ties_known)
+        plan = await plan_for(manifest, self._wanted, ties_known, small)
         self._plans.append(plan)
         if self._wanted is not None and self._strict:
             if len(plan.arrivals) < len(manifest.entries):

@@ -3,6 +3,9 @@
 import numbers
 from typing import Any, NamedTuple, get_args
 
+from pgcomm import errors
+from pgcomm.errors import Error
+
 # From a subscriber's ranks
 
 
@@ -95,6 +98,15 @@ def as_plain(message: Message) -> list[Any]:
 
 def from_plain(plain: list[Any]) -> Message:
     return _KINDS[plain[0]](*plain[1:])  # type: ignore[no-any-return]
+
+
+def plain_error(error: Error) -> list[Any]:
+    return [type(error).__name__, str(error), vars(error)]
+
+
+def error_from(plain: list[Any]) -> Any:
+    kind, message, facts = plain
+    return getattr(errors, kind)(message, **facts)
 
 
 def as_number(version: object) -> int:

@@ -61,7 +61,7 @@ class Party:
         if self.group is None or self.size == 1:
             self._enter(0, number, question, value)
         else:
-            self._tasks.start(self._post(self.group, objects.encode([number, question, value])))
+            self._tasks.start(self._post(self.group, question, objects.encode([number, question, value])))
 
     def object(self, number: int, text: str, declines: bool) -> None:
         self.vote(number, _OBJECTION, [text, declines])
@@ -72,9 +72,9 @@ class Party:
             await self._changed.until(lambda: self.disbanded or self.failure, patience)
         await self._tasks.stop()
 
-    async def _post(self, group: Group, value: bytes) -> None:
-        try:
-            await group.store.set(f"{self._prefix}{self.rank}", value)
+    async def _post(self, group: Group, question: str, value: bytes) -> None:
+        try:  # a key for each question, or a watcher that has to reconnect could miss a vote
+            await group.store.set(f"{self._prefix}{question}/{self.rank}", value)
         except Error as error:
             self._fail(error)
 
@@ -83,7 +83,7 @@ class Party:
             async with contextlib.aclosing(watch):
                 async for key, value in watch:
                     if value is not None:
-                        self._enter(int(key.removeprefix(self._prefix)), *objects.decode(value))
+                        self._enter(int(key.rpartition("/")[2]), *objects.decode(value))
         except Error as error:
             self._fail(error)
         else:

@@ -14,7 +14,8 @@ from pgcomm._sync.layout import Index, Order
 from pgcomm._sync.procedure import Turns
 from pgcomm._sync.weights.manifest import Block, Entry, Form, Manifest, Memo
 
-LARGEST_PARCEL = {"cpu": 2**24, "cuda": 2**26}
+LARGEST_PARCEL = 2**26
+SMALL_PARCEL = 2**24  # on the host, where a parcel must have arrived whole before its next step can begin
 MOST_PIECES = 256  # so that handling one parcel does not stall the loop
 
 Ranges = tuple[tuple[int, int], ...]  # the start and the end along each axis; empty for all of a block
@@ -53,9 +54,15 @@ class _Cut(NamedTuple):
 _plans = Memo[Plan]()
 
 
-async def plan_for(manifest: Manifest, wanted: Manifest | None, ties_known: bool = True) -> Plan:
-    """For the arrays that both have, or else for all. Raises Misfit."""
-    key = manifest.encoded, wanted and wanted.encoded, ties_known
+async def plan_for(
+    manifest: Manifest, wanted: Manifest | None, ties_known: bool = True, small: bool = False
+) -> Plan:
+    """For the arrays that both have, or else for all. Raises Misfit.
+
+    Each parcel costs time in Python, so they grow with the model, unless they are to be `small`.
+    """
+    on_host = SMALL_PARCEL if small else min(max(manifest.nbytes // 8, SMALL_PARCEL), LARGEST_PARCEL)
+    key = manifest.encoded, wanted and wanted.encoded, ties_known, on_host
     if known := _plans.get(key):
         return known
     turns, bundler = Turns(), _Bundler()
@@ -80,9 +87,13 @@ async def plan_for(manifest: Manifest, wanted: Manifest | None, ties_known: bool
             twins[name], arrivals[name] = first, arrivals[first]
             continue
         arrivals[name] = 0
-        for cut in _cuts(form, block):
-            holder = cut.holders[number % len(cut.holders)]
-            arrivals[name] = max(arrivals[name], bundler.add(holder, form.device, origin, name, cut) + 1)
+        limit = on_host if form.device == "cpu" else LARGEST_PARCEL
+        for cut in _cuts(form, block, limit):
+            bundle = bundler.bundle_for(
+                cut.holders[number % len(cut.holders)], form.device, cut.nbytes, limit
+            )
+            bundle.add(origin, name, cut)
+            arrivals[name] = max(arrivals[name], bundle.number + 1)
     parcels = []
     for bundle in bundler.bundles:
         parcels.append(bundle.parcel())
@@ -120,6 +131,11 @@ class _Bundle:
         self.pieces: list[tuple[str, Order | None, Ranges]] = []
         self.targets: list[tuple[str, Order | None, Ranges]] = []
 
+    def add(self, origin: str, name: str, cut: _Cut) -> None:
+        self.nbytes += cut.nbytes
+        self.pieces.append((origin, cut.order, cut.there))
+        self.targets.append((name, cut.order, cut.here))
+
     def parcel(self) -> Parcel:
         return Parcel(self.holder, self.device, self.nbytes, msgpack.packb(self.pieces), self.targets)
 
@@ -131,21 +147,17 @@ class _Bundler:
         self.bundles: list[_Bundle] = []
         self._filling: dict[tuple[int, str], _Bundle] = {}
 
-    def add(self, holder: int, device: str, origin: str, name: str, cut: _Cut) -> int:
-        limit = LARGEST_PARCEL[device]
-        alone, bundle = layout.goes_alone(cut.nbytes, limit), self._filling.get((holder, device))
-        if alone or not bundle or bundle.nbytes + cut.nbytes > limit or len(bundle.pieces) == bundle.room:
+    def bundle_for(self, holder: int, device: str, nbytes: int, limit: int) -> _Bundle:
+        alone, bundle = layout.goes_alone(nbytes, limit), self._filling.get((holder, device))
+        if alone or not bundle or bundle.nbytes + nbytes > limit or len(bundle.pieces) == bundle.room:
             self.bundles.append(bundle := _Bundle(holder, device, len(self.bundles)))
             if not alone:
                 self._filling[holder, device] = bundle
-        bundle.nbytes += cut.nbytes
-        bundle.pieces.append((origin, cut.order, cut.there))
-        bundle.targets.append((name, cut.order, cut.here))
-        return bundle.number
+        return bundle
 
 
 @functools.lru_cache(1024)
-def _cuts(form: Form, wanted: Block | None) -> list[_Cut]:
+def _cuts(form: Form, wanted: Block | None, limit: int) -> list[_Cut]:
     """They follow the order in which the array lies at its holders."""
     order = None if form.order == tuple(range(len(form.order))) else form.order
     ours = _ranges(wanted or Block((0,) * len(form.shape), form.shape, ()), form.order)
@@ -154,7 +166,7 @@ def _cuts(form: Form, wanted: Block | None) -> list[_Cut]:
         theirs = _ranges(block, form.order)
         common = tuple((max(a, c), min(b, d)) for (a, b), (c, d) in zip(ours, theirs, strict=True))
         if all(start < end for start, end in common):
-            for run in _runs(common, LARGEST_PARCEL[form.device] // form.itemsize):
+            for run in _runs(common, limit // form.itemsize):
                 there, here, nbytes = _within(run, theirs), _within(run, ours), _size(run) * form.itemsize
                 cuts.append(_Cut(block.holders, order, there, here, nbytes))
     return cuts

@@ -12,10 +12,19 @@ from pgcomm._base.log import log
 from pgcomm._control.store import Store
 from pgcomm._runtime.background import Background
 from pgcomm._sync.weights.board import Board, Card, leave, new_nonce, post_card
-from pgcomm._sync.weights.crew import Crew, error_from, plain_error
+from pgcomm._sync.weights.crew import Crew
 from pgcomm._sync.weights.feed import PATIENCE, Feed, maintain
 from pgcomm._sync.weights.holdings import Holdings
-from pgcomm._sync.weights.messages import Batch, Message, Offer, Repeats, Route, Status
+from pgcomm._sync.weights.messages import (
+    Batch,
+    Message,
+    Offer,
+    Repeats,
+    Route,
+    Status,
+    error_from,
+    plain_error,
+)
 from pgcomm._sync.weights.party import NEXT, Party
 from pgcomm._sync.weights.relay import Lines
 from pgcomm._sync.weights.tasks import Signal, Tasks, cancel, outwait

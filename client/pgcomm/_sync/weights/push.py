@@ -10,7 +10,7 @@ from pgcomm._runtime import objects
 from pgcomm._runtime.work import Work, until_done
 from pgcomm._sync.procedure import describe
 from pgcomm._sync.weights.blocks import Arena, Blocks
-from pgcomm._sync.weights.crew import error_from, plain_error
+from pgcomm._sync.weights.messages import error_from, plain_error
 from pgcomm._sync.weights.meter import Gauge
 from pgcomm._sync.weights.peer import Outcome, Peer
 from pgcomm._sync.weights.shelf import Instalment, Release

@@ -24,7 +24,7 @@ from pgcomm._sync.weights.transfer import fetch
 from pgcomm.errors import Error, GroupError, GroupTimeout, MismatchError, PeerError, restate
 from pgproto.text import duration
 
-UNDER_WAY = 6  # parcels, or two if the caller takes the arrays one by one
+UNDER_WAY = 4  # parcels, or two if the caller takes the arrays one by one
 VERDICT_TIMEOUT = 30.0  # for the daemon to tell what the party has decided
 
 
@@ -126,7 +126,7 @@ class Reception:
         batch, last = 0, False
         while not last:
             manifest, last = await self._next_batch()
-            plan = await self._to.admit(manifest, offer.ties_known, last)
+            plan = await self._to.admit(manifest, offer.ties_known, last, offer.relayed or self._one_by_one)
             if batch == 0:
                 await self._set_out(plan)
             await self._take(batch, plan)

@@ -14,9 +14,9 @@ from pgcomm._runtime.work import Work
 from pgcomm._sync.procedure import describe
 from pgcomm._sync.weights.audience import Audience
 from pgcomm._sync.weights.board import Board, leave, new_nonce, post_card
-from pgcomm._sync.weights.crew import Crew, error_from, plain_error
+from pgcomm._sync.weights.crew import Crew
 from pgcomm._sync.weights.feed import PATIENCE
-from pgcomm._sync.weights.messages import as_number
+from pgcomm._sync.weights.messages import as_number, error_from, plain_error
 from pgcomm._sync.weights.peer import Peer
 from pgcomm._sync.weights.shelf import Shelf
 from pgcomm._sync.weights.tasks import outwait
