@@ -10,10 +10,10 @@ from pgcomm._control.store import Change, Store, connect
 from pgcomm._runtime.work import Work
 from pgcomm._sync.gradients import GradientSync, gradient_sync
 from pgcomm._sync.weights.broadcast import broadcast_state
-from pgcomm._sync.weights.publisher import Publisher, publish
-from pgcomm._sync.weights.push import PushReport
+from pgcomm._sync.weights.publishing.publisher import Publisher, publish
+from pgcomm._sync.weights.publishing.push import PushReport
 from pgcomm._sync.weights.shards import Shard
-from pgcomm._sync.weights.subscriber import Subscription, Update, subscribe
+from pgcomm._sync.weights.subscribing.subscriber import Subscription, Update, subscribe
 from pgcomm.errors import (
     AuthError,
     Error,

@@ -265,6 +265,30 @@ def test_a_receiver_whose_gpu_is_stuck_fails_and_comes_back(standin_rig, job):
     assert (trainer.result(), server.result()) == ((["stuck"], ["stuck"]), (2, [2, 2]))
 
 
+async def fail_to_open_once(url, job):
+    weights = {"w": up([0, 0])}
+    async with pgcomm.subscribe(url, job=job) as updates:
+        with standin.failing("ipc_open", 1), pytest.raises(RuntimeError, match="cuIpcOpenMemHandle"):
+            await (await anext(updates)).receive(weights)
+        await (await anext(updates)).receive(weights)
+        say(down(weights["w"]).tolist())
+
+
+def keep_one(url, job):
+    with pgcomm.blocking.publish(url, job=job, keep=1) as publisher:
+        publisher.push({"w": up([1, 2])})
+        hear()
+
+
+def test_a_receiver_that_fails_after_its_request_starts_afresh(standin_rig, job):
+    (trainer,), (server,) = standin_rig.ranks(1), standin_rig.fresh([0])
+    trainer.start(keep_one, standin_rig.url, job)
+    server.start(fail_to_open_once, standin_rig.url, job)
+    assert server.hear() == [1, 2]
+    trainer.tell()
+    trainer.result()
+
+
 @contextlib.contextmanager
 def cuda_with_a_cache():
     """torch reuses a GPU's memory in stream order, but frees the host's, which stands in, at once."""

@@ -3,10 +3,12 @@ from typing import Any
 
 from pgcomm._base import settings
 from pgcomm._runtime.work import block
-from pgcomm._sync.weights import broadcast, publisher, subscriber
+from pgcomm._sync.weights import broadcast
 from pgcomm._sync.weights.broadcast import State
-from pgcomm._sync.weights.meter import Progress
-from pgcomm._sync.weights.push import PushReport
+from pgcomm._sync.weights.progress import Progress
+from pgcomm._sync.weights.publishing import publisher
+from pgcomm._sync.weights.publishing.push import PushReport
+from pgcomm._sync.weights.subscribing import subscriber
 from pgcomm.blocking._group import Group, unwrap
 from pgcomm.blocking._wrap import Closing, Wrapper, iterate
 

@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 import pgcomm
-from pgcomm._sync.weights import chains, reception
+from pgcomm._sync.weights.publishing import chains
+from pgcomm._sync.weights.subscribing import reception
 from tests.client.sync.states import assert_same
 from tests.client.sync.traffic import OVER_TCP, counting
 from tests.support.ranks import say
@@ -26,7 +27,7 @@ def model(version):
 
 def serve(url, job, id, manner, patient):
     if patient:  # so that a loaded machine breaks no chain
-        reception.PATIENCE = 60
+        reception.GRACE = 60
     weights = model(0)
 
     def mishap(done, total):
@@ -54,7 +55,7 @@ def start(url, job, spawn, monkeypatch):
 
     def start(*manners, patient=True):
         if patient:
-            for name in ("PATIENCE", "SHORTEST_WAIT"):
+            for name in ("GRACE", "SHORTEST_WAIT"):
                 monkeypatch.setattr(chains, name, 60)
         processes = [spawn(env=OVER_TCP) for _ in manners]
         for number, (process, manner) in enumerate(zip(processes, manners, strict=True)):
@@ -82,7 +83,7 @@ async def test_each_byte_leaves_the_publisher_once(url, job, start):
 
 def train_on_halves(g, url, job):
     start = g.rank * SIZE // 2
-    chains.PATIENCE = chains.SHORTEST_WAIT = 60
+    chains.GRACE = chains.SHORTEST_WAIT = 60
     with pgcomm.blocking.publish(url, job=job, group=g) as publisher:
         publisher.subscribers(3)
         halves = {name: array[start : start + SIZE // 2] for name, array in model(1).items()}
@@ -103,7 +104,7 @@ async def test_deltas_are_passed_on_but_not_what_one_has_altered(url, job, start
         await publisher.subscribers(3, version=1)
         assert (
             1 / 5 < await copies_sent(publisher, processes, 2) < 0.45
-        )  # the parcel with "c", and the deltas
+        )  # the bucket with "c", and the deltas
         assert 1 < await copies_sent(publisher, processes, 3) < 1.01
 
 

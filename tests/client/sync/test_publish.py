@@ -89,7 +89,7 @@ async def test_subscribers_come_and_go_and_their_feeds_are_reused(publisher, sub
     first = subscriber("a/b é")
     assert await publisher.subscribers() == {"a/b é": None}
     assert await publisher.push(dict(layers(2))) == (2, ["a/b é"], {})
-    (peer,) = publisher._station.audience.peers.values()
+    (peer,) = publisher._session.subscribers.peers.values()
     feed = peer.feed
     assert await publisher.push(layers(7), version=7) == (7, ["a/b é"], {})
     assert peer.feed is feed

@@ -14,7 +14,7 @@ from pgcomm._sync import layout, memory
 from pgcomm._sync.layout import Index, Order
 from pgcomm._sync.memory import View
 from pgcomm._sync.procedure import Turns
-from pgcomm._sync.weights.manifest import Block, Form, Writer
+from pgcomm._sync.weights.manifest import Block, Spec, Writer
 from pgcomm._sync.weights.shards import Shard, as_shard
 
 ALIGNMENT = 64
@@ -64,7 +64,7 @@ class _Kind(NamedTuple):
     """What is the same for many arrays of a model."""
 
     number: int
-    form: Form
+    spec: Spec
     nbytes: int  # of the block, as it travels
     storage: np.dtype[Any]  # as it travels
     is_cast: bool
@@ -129,13 +129,13 @@ class Blocks:
             self.tied[name] = first
         else:
             self.nbytes += kind.nbytes
-        self._writer.add(name, kind.form, self.tied.get(name))
+        self._writer.add(name, kind.spec, self.tied.get(name))
         self._kind_of[name], self._addresses[name] = kind, address
         if self._writable:
             self.bounds += address + kind.reach[0], address + kind.reach[1]
 
-    def form_of(self, name: str) -> Form | None:
-        return kind.form if (kind := self._kind_of.get(name)) else None
+    def spec_of(self, name: str) -> Spec | None:
+        return kind.spec if (kind := self._kind_of.get(name)) else None
 
     def array(self, name: str) -> Array:
         """The caller's own."""
@@ -148,14 +148,14 @@ class Blocks:
         """A part of a block, as it travels. `index` is for its axes in `order`."""
         kind = self._kind_of[name]
         if kind.is_flat:
-            shape = kind.form.blocks[0].shape
+            shape = kind.spec.blocks[0].shape
             data = view_at(self._addresses[name], shape, None, kind.storage, self._owners[name])
             return View(data, _HOST).transposed(order).part(index)
         if (copy := self._copies.get(name)) is not None:
             return copy.transposed(order).part(index)
         if kind.is_cast:
-            axes = order or tuple(range(len(kind.form.shape)))
-            return memory.converted(self.array(name), axes, index, kind.form.dtype)
+            axes = order or tuple(range(len(kind.spec.shape)))
+            return memory.converted(self.array(name), axes, index, kind.spec.dtype)
         return View.of(self.array(name), order).part(index)
 
     async def copy_all(self, arena: Arena, copied: Callable[[int], object]) -> None:
@@ -176,9 +176,9 @@ class Blocks:
             await memory.copy_bytes(address, self._addresses[name], kind.nbytes)
             self._addresses[name], self._owners[name] = address, copy
         else:
-            target, order = _shaped(arena.take(kind.nbytes, self.array(name)), kind), kind.form.order
-            at_once = CAST_AT_ONCE if kind.is_cast and kind.form.device == "cpu" else LARGEST_STEP
-            for index, _ in layout.pieces(target.data.shape, kind.form.itemsize, at_once):
+            target, order = _shaped(arena.take(kind.nbytes, self.array(name)), kind), kind.spec.order
+            at_once = CAST_AT_ONCE if kind.is_cast and kind.spec.device == "cpu" else LARGEST_STEP
+            for index, _ in layout.pieces(target.data.shape, kind.spec.itemsize, at_once):
                 await memory.copy_in_turns([(target.part(index), self.view(name, order, index))])
             self._copies[name], self._owners[name] = target.transposed(layout.inverse(order)), None
         self._arrays.pop(name, None)
@@ -196,18 +196,18 @@ class Blocks:
         travelling = memory.new(array, str(self._cast), (0,), (0,)) if is_cast else array
         storage, extent = View.of(travelling).travelling_dtype(), array.extent()
         block, nbytes = Block(offset, own, (0,)), math.prod(own) * storage.itemsize
-        form = Form(
+        spec = Spec(
             shape, travelling.element.name, storage.itemsize, array.device, memory.order_of(array), (block,)
         )
         start, end = (bound - address_of(extent) for bound in byte_bounds(extent)) if nbytes else (0, 0)
         is_flat = array.device == "cpu" and not is_cast and View.of(array).as_bytes() is not None
-        return _Kind(len(self._kinds), form, nbytes, storage, is_cast, is_flat, (start, end))
+        return _Kind(len(self._kinds), spec, nbytes, storage, is_cast, is_flat, (start, end))
 
 
 def _shaped(copy: View, kind: _Kind) -> View:
     """With its axes in the order in which they lie."""
-    own = kind.form.blocks[0].shape
-    return View(copy.data.view(kind.storage).reshape([own[axis] for axis in kind.form.order]), copy.owner)
+    own = kind.spec.blocks[0].shape
+    return View(copy.data.view(kind.storage).reshape([own[axis] for axis in kind.spec.order]), copy.owner)
 
 
 def aligned(nbytes: int) -> int:

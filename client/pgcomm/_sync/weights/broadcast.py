@@ -14,15 +14,15 @@ from pgcomm._sync.procedure import Collective, Turns, all_or_none, checking_argu
 from pgcomm._sync.weights.blocks import Blocks
 from pgcomm._sync.weights.destination import Destination, Named
 from pgcomm._sync.weights.manifest import Manifest, decode
-from pgcomm._sync.weights.meter import Meter, Progress
 from pgcomm._sync.weights.packing import Packing, lay_out
-from pgcomm._sync.weights.plan import Misfit, Parcel, Plan, pieces_in, plan_for
+from pgcomm._sync.weights.plan import Bucket, Mismatch, Plan, pieces_in, plan_for
+from pgcomm._sync.weights.progress import Progress, ProgressMeter
 from pgcomm._sync.weights.shards import as_shard
 from pgcomm.errors import Error
 
 State = Mapping[str, Any] | Iterable[tuple[str, Any]]
 
-UNDER_WAY = 3  # parcels
+UNDER_WAY = 3  # buckets
 
 
 def broadcast_state(
@@ -56,7 +56,7 @@ def broadcast_state(
             pairs, outline = nested.flatten(state)
         model = None if like is None else memory.inspect("like", like)
         named = None if pairs is None else memory.pairs_of(pairs, "state")
-        transfer = _Transfer(group, root, Meter(progress))
+        transfer = _Transfer(group, root, ProgressMeter(progress))
         if root == group.rank:
             return Collective(transfer.run(named, transfer.send, outline and outline.encoded()))
         return Collective(transfer.run(named, transfer.receive, state, model))
@@ -67,12 +67,12 @@ class _Refusal(Error):
 
 
 class _Transfer:
-    def __init__(self, group: Group, root: int, meter: Meter) -> None:
+    def __init__(self, group: Group, root: int, meter: ProgressMeter) -> None:
         self._group = group
         self._root = root
         self._meter = meter
         self._blocks = Blocks("state", writable=root != group.rank)
-        self._under_way: deque[tuple[Work[Any], Parcel, Packing]] = deque()
+        self._under_way: deque[tuple[Work[Any], Bucket, Packing]] = deque()
 
     async def run(
         self, named: Iterable[Named] | None, end: Callable[..., Awaitable[dict[str, Any]]], *given: Any
@@ -109,19 +109,19 @@ class _Transfer:
             self._add_new(manifest, outline.vacant_in(own), like)
         destination = Destination(None if own is None and outline is None else self._blocks, like)
         state: dict[str, Any] = {}
-        misfit = None
+        mismatch = None
         try:
             plan = await destination.admit(manifest)
-        except Misfit as error:
-            misfit = error
-        await self._agree(misfit)
+        except Mismatch as error:
+            mismatch = error
+        await self._agree(mismatch)
         await self._move(plan, destination)
-        await destination.hand_over(len(plan.parcels), state)
+        await destination.hand_over(len(plan.buckets), state)
         try:
             await destination.verify()
-        except Misfit as error:
-            misfit = error
-        await self._agree(misfit)
+        except Mismatch as error:
+            mismatch = error
+        await self._agree(mismatch)
         if outline is not None:
             state = outline.filled(state)
             if isinstance(own, MutableMapping):
@@ -147,45 +147,45 @@ class _Transfer:
         own = [self._blocks.array(name) for name in self._blocks.given]
         made: dict[tuple[str, bool], Any] = {}
         for name, tensor in vacant:
-            form, tied_to = manifest.entries[name]
+            spec, tied_to = manifest.entries[name]
             if (origin := (tied_to or name, tensor)) not in made:
-                model = like or nested.model_for(tensor, form.device, own)
-                made[origin] = memory.new(model, form.dtype, form.shape, form.order).original
+                model = like or nested.model_for(tensor, spec.device, own)
+                made[origin] = memory.new(model, spec.dtype, spec.shape, spec.order).original
             self._blocks.add(name, made[origin])
 
     async def _move(self, plan: Plan, destination: Destination | None) -> None:
         self._meter.total, under_way, done = plan.nbytes, self._under_way, 0
-        coming = deque(plan.parcels)
+        coming = deque(plan.buckets)
         while coming or under_way:
             if coming and len(under_way) < UNDER_WAY:
-                parcel = coming.popleft()
+                bucket = coming.popleft()
                 if destination is None:
                     packing = lay_out(
-                        parcel.device, [self._blocks.view(*each) for each in pieces_in(parcel.pieces)]
+                        bucket.device, [self._blocks.view(*each) for each in pieces_in(bucket.pieces)]
                     )
                     await packing.pack()
                 else:
-                    packing = destination.packing_for(parcel, destination.views_for(parcel))
-                under_way.append((self._broadcast(parcel, packing), parcel, packing))
+                    packing = destination.packing_for(bucket, destination.views_for(bucket))
+                under_way.append((self._broadcast(bucket, packing), bucket, packing))
                 continue
-            work, parcel, packing = under_way[0]
+            work, bucket, packing = under_way[0]
             await work
             under_way.popleft()
             if destination is not None:
-                await destination.unpack(parcel, packing)
-            self._meter.tell(done := done + parcel.nbytes)
+                await destination.unpack(bucket, packing)
+            self._meter.tell(done := done + bucket.nbytes)
 
-    def _broadcast(self, parcel: Parcel, packing: Packing) -> Work[Any]:
-        title, first = label(parcel.targets[0][0]), packing.buffers[0]
-        if parcel.device == "cpu":
+    def _broadcast(self, bucket: Bucket, packing: Packing) -> Work[Any]:
+        title, first = label(bucket.targets[0][0]), packing.buffers[0]
+        if bucket.device == "cpu":
             return self._group.broadcast_many(
                 [each.data for each in packing.buffers], self._root, label=title
             )
         return self._group.broadcast(first.data, self._root, label=title, stream=first.stream)
 
-    async def _agree(self, misfit: Misfit | None) -> None:
-        answers = await self._group.all_gather_object(misfit and misfit.args, label="broadcast_state")
+    async def _agree(self, mismatch: Mismatch | None) -> None:
+        answers = await self._group.all_gather_object(mismatch and mismatch.args, label="broadcast_state")
         if first := next(filter(None, answers), None):
             name, field, sent, _ = first
-            ours = misfit.args[3] if misfit and misfit.args[:2] == (name, field) else sent
+            ours = mismatch.args[3] if mismatch and mismatch.args[:2] == (name, field) else sent
             await scope_of(self._group).dispatcher.disagree(f"{name!r} in broadcast_state", field, ours)

@@ -14,7 +14,7 @@ from pgcomm._sync.procedure import Turns
 from pgcomm._sync.weights.blocks import Blocks
 from pgcomm._sync.weights.manifest import Manifest, decode
 from pgcomm._sync.weights.packing import Packing, lay_out
-from pgcomm._sync.weights.plan import Misfit, Parcel, Plan, index_of, plan_for
+from pgcomm._sync.weights.plan import Bucket, Mismatch, Plan, index_of, plan_for
 
 Named = tuple[str, Any]
 
@@ -67,7 +67,7 @@ class Destination:
     async def admit(
         self, manifest: Manifest, ties_known: bool = True, last: bool = True, small: bool = False
     ) -> Plan:
-        """Check a batch before any of it is written, and go on to it. Raises Misfit."""
+        """Check a batch before any of it is written, and go on to it. Raises Mismatch."""
         if self._into is None:
             self._check_new(manifest)
         elif self._wanted is None:
@@ -78,82 +78,86 @@ class Destination:
         if self._wanted is not None and self._strict:
             if len(plan.arrivals) < len(manifest.entries):
                 extra = next(name for name in manifest.entries if name not in plan.arrivals)
-                raise Misfit(extra, "presence", "present", "absent")
+                raise Mismatch(extra, "presence", "present", "absent")
             if last and sum(len(each.arrivals) for each in self._plans) < len(self._wanted.entries):
                 sent = {name for each in self._plans for name in each.arrivals}
-                raise Misfit(
+                raise Mismatch(
                     next(name for name in self._wanted.entries if name not in sent),
                     "presence",
                     "absent",
                     "present",
                 )
-        self._manifest, self._plan, self._twins_to_come = manifest, plan, Counter(plan.twins.values())
+        self._manifest, self._plan, self._duplicates_to_come = (
+            manifest,
+            plan,
+            Counter(plan.duplicates.values()),
+        )
         self._to_hand_over = iter(plan.arrivals.items())
         self._next = next(self._to_hand_over, None)
         return plan
 
-    def views_for(self, parcel: Parcel) -> list[View]:
+    def views_for(self, bucket: Bucket) -> list[View]:
         self.touched = True
         return [
             self._view(name).transposed(order).part(index_of(ranges))
-            for name, order, ranges in parcel.targets
+            for name, order, ranges in bucket.targets
         ]
 
-    def can_patch(self, parcel: Parcel, views: list[View]) -> bool:
-        return not self._shared_in(parcel) and all(
+    def can_patch(self, bucket: Bucket, views: list[View]) -> bool:
+        return not self._shared_in(bucket) and all(
             view.owner.device == "cpu" and view.is_plain() and view.lies_in_rows() for view in views
         )
 
-    def packing_for(self, parcel: Parcel, views: list[View]) -> Packing:
-        return lay_out(parcel.device, views, self._shared_in(parcel))
+    def packing_for(self, bucket: Bucket, views: list[View]) -> Packing:
+        return lay_out(bucket.device, views, self._shared_in(bucket))
 
-    async def unpack(self, parcel: Parcel, packing: Packing) -> None:
-        for at in self._shared_in(parcel):
-            await self._note(parcel.targets[at][0], packing.views[at], packing.places[at])
+    async def unpack(self, bucket: Bucket, packing: Packing) -> None:
+        for at in self._shared_in(bucket):
+            await self._note(bucket.targets[at][0], packing.views[at], packing.places[at])
         await packing.unpack()
 
-    async def hand_over(self, landed: int, into: dict[str, Any]) -> None:
-        """Add the arrays that are whole after so many parcels. New ones are then forgotten."""
+    async def hand_over(self, arrived_count: int, into: dict[str, Any]) -> None:
+        """Add the arrays that are whole after so many buckets. New ones are then forgotten."""
         turns = Turns()
-        while self._next is not None and self._next[1] <= landed:
+        while self._next is not None and self._next[1] <= arrived_count:
             name = self._next[0]
-            first = self._plan.twins.get(name, name)
+            first = self._plan.duplicates.get(name, name)
             if self._into is None:
                 into[name] = self._hand_over_new(first, first != name)
             else:
                 if first != name and self._into.tied.get(name, name) != self._into.tied.get(first, first):
-                    await self._copy_twin(name, first)
+                    await self._copy_duplicate(name, first)
                 into[name] = self._into.given[name]
             self._next = next(self._to_hand_over, None)
             if turns.over():
                 await turns.next()
 
     async def verify(self) -> None:
-        """Arrays that share memory here must have been sent with the same bits there. Raises Misfit."""
+        """Arrays that share memory here must have been sent with the same bits there. Raises Mismatch."""
         for name, view, checksum in self._written:
             if await memory.checksum(view, self._seed) != checksum:
-                raise Misfit(name, "memory", "its own", "shared with another array, whose values differ")
+                raise Mismatch(name, "memory", "its own", "shared with another array, whose values differ")
 
     def _view(self, name: str) -> View:
         if self._into is not None:
             return self._into.view(name)
         if name not in self._new:
-            form = self._manifest.entries[name].form
+            spec = self._manifest.entries[name].spec
             with memory.following(self._like):
-                array = memory.new(self._like, form.dtype, form.shape, form.order)
+                array = memory.new(self._like, spec.dtype, spec.shape, spec.order)
             address = address_of(array.extent())
             self._new[name] = View.of(array)
             self._bounds += address, address + array.data.nbytes
         return self._new[name]
 
-    def _hand_over_new(self, first: str, as_twin: bool) -> Any:
+    def _hand_over_new(self, first: str, as_duplicate: bool) -> Any:
         array = self._view(first).owner
-        self._twins_to_come[first] -= as_twin
-        if not self._twins_to_come[first]:
-            del self._new[first], self._twins_to_come[first]
+        self._duplicates_to_come[first] -= as_duplicate
+        if not self._duplicates_to_come[first]:
+            del self._new[first], self._duplicates_to_come[first]
         return array.original if self._like is None else self._like.convert(array.original)
 
-    async def _copy_twin(self, name: str, first: str) -> None:
+    async def _copy_duplicate(self, name: str, first: str) -> None:
         if name in self._shared:
             await self._note(name, self._view(name), self._view(first))
         await memory.copy_in_turns([(self._view(name), self._view(first))])
@@ -161,8 +165,8 @@ class Destination:
     async def _note(self, name: str, view: View, source: View) -> None:
         self._written.append((name, view, await memory.checksum(source, self._seed)))
 
-    def _shared_in(self, parcel: Parcel) -> set[int]:
-        targets = parcel.targets if self._shared else []
+    def _shared_in(self, bucket: Bucket) -> set[int]:
+        targets = bucket.targets if self._shared else []
         return {at for at, (name, _, _) in enumerate(targets) if name in self._shared}
 
     async def _find_shared(self, into: Blocks, ties_known: bool) -> None:
@@ -180,8 +184,8 @@ class Destination:
         on_host = self._like is None or self._like.device == "cpu"
         for (dtype, device), name in manifest.kinds.items():
             if device != "cpu" and on_host:
-                raise Misfit(name, "device", device, "cpu (pass a GPU array as like=)")
+                raise Mismatch(name, "device", device, "cpu (pass a GPU array as like=)")
             try:
                 memory.new(self._like, dtype, (0,), (0,))
             except (TypeError, ValueError) as error:
-                raise Misfit(name, "dtype", dtype, f"impossible ({error})") from None
+                raise Mismatch(name, "dtype", dtype, f"impossible ({error})") from None

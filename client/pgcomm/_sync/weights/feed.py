@@ -11,14 +11,14 @@ from pgcomm._api.channel import Channel, scope_of
 from pgcomm._api.group import Group
 from pgcomm._base.log import log
 from pgcomm._runtime.work import Work, hand_over, succeeded, until_done
-from pgcomm._sync.weights.board import Board, Card, leave
 from pgcomm._sync.weights.messages import Bye, Message, as_plain, from_plain
-from pgcomm._sync.weights.tasks import Signal, Tasks, outwait, stop
+from pgcomm._sync.weights.tasks import Signal, Tasks, stop, wait_shielded
+from pgcomm._sync.weights.topic import Contact, Topic, leave
 from pgcomm.errors import Error, GroupError, PeerError, TransportError
 
 T = TypeVar("T")
 
-PATIENCE = 2.0  # with a process that does not answer, where there is a way to go on without it
+GRACE = 2.0  # with a process that does not answer, where there is a way to go on without it
 MESSAGES, HEADERS, DATA = range(3)  # tags
 
 
@@ -31,13 +31,13 @@ class Feed:
         self.error: GroupError | None = None  # it is over
         self.left = False  # the other side has closed it in good order
         self.tasks = Tasks()  # they end with it
-        self.order = defaultdict[int, asyncio.Lock](asyncio.Lock)  # of the parcels to or from a peer
+        self.order = defaultdict[int, asyncio.Lock](asyncio.Lock)  # of the buckets to or from a peer
         self.on_end: Callable[[GroupError], object] = lambda error: None
         self.opened: dict[bytes, Any] = {}  # the other side's buffers for CUDA IPC, by handle
         self.cleanup = contextlib.ExitStack()  # for when it is over
         self._changed = changed
         self._transfers = 0
-        self._parcels = Counter[int]()
+        self._buckets = Counter[int]()
 
     def is_near(self, first: int, second: int) -> bool:
         """Whether two ranks share memory."""
@@ -45,9 +45,9 @@ class Feed:
         return machines[first] == machines[second]
 
     def next_lane(self, peer: int) -> Channel:
-        """For a host parcel. A link rests while its ends take turns, so two of them alternate."""
-        self._parcels[peer] += 1
-        return self.group if self._parcels[peer] % 2 else self.group.channel("parcels")
+        """For a host bucket. A link rests while its ends take turns, so two of them alternate."""
+        self._buckets[peer] += 1
+        return self.group if self._buckets[peer] % 2 else self.group.channel("buckets")
 
     def tell(self, message: Message, peer: int | None = None) -> None:
         """One peer, or all. If that fails, the feed ends."""
@@ -62,7 +62,7 @@ class Feed:
             await until_done(work)
         except asyncio.CancelledError:
             self.abort("a transfer was cancelled")
-            await outwait(asyncio.ensure_future(until_done(work)))
+            await wait_shielded(asyncio.ensure_future(until_done(work)))
             raise
         finally:
             self._transfers -= 1
@@ -78,7 +78,7 @@ class Feed:
         try:
             await self._changed.until(lambda: self.error)
         finally:
-            await outwait(asyncio.create_task(self._close(readers)))
+            await wait_shielded(asyncio.create_task(self._close(readers)))
 
     def _send(self, message: Message, peers: Sequence[int]) -> None:
         for peer in peers:
@@ -111,14 +111,14 @@ class Feed:
         self._end(GroupError("it was closed"))
         if scope_of(self.group).unusable() is None:
             self._send(Bye(), self.peers)
-            _, unanswered = await asyncio.wait(readers, timeout=PATIENCE)
+            _, unanswered = await asyncio.wait(readers, timeout=GRACE)
             if unanswered or self._transfers:
                 self.abort("it was closed")
         await self.tasks.stop()
         await asyncio.gather(*readers)
         self.cleanup.close()
         with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(PATIENCE):
+            async with asyncio.timeout(GRACE):
                 await leave(self.group)
 
 
@@ -131,12 +131,12 @@ class Side(Protocol):
 
 
 async def maintain(
-    board: Board,
+    topic: Topic,
     name: str,
     rank: int,
     peers: range,
     size: int,
-    other: Card,
+    other: Contact,
     via: Group,
     side: Side,
     changed: Signal,
@@ -145,11 +145,11 @@ async def maintain(
     delay = 0.0
     while True:
         try:
-            if (group := await _meet(board.join(name, rank, size, math.inf), other, via, side)) is None:
+            if (group := await _meet(topic.join(name, rank, size, math.inf), other, via, side)) is None:
                 return
         except Error as error:
-            log.debug("the feed %r of %r did not form: %s", name, board.name, error)
-            await asyncio.sleep(PATIENCE)
+            log.debug("the feed %r of %r did not form: %s", name, topic.name, error)
+            await asyncio.sleep(GRACE)
             continue
         feed = Feed(group, peers, changed)
         await feed.run(side.attach(feed))
@@ -157,18 +157,18 @@ async def maintain(
             side.vanished()
             return
         if isinstance(feed.error, TransportError):
-            log.warning("%r lost its link with %r, and tries again: %s", board.name, other.id, feed.error)
+            log.warning("%r lost its link with %r, and tries again: %s", topic.name, other.id, feed.error)
             await asyncio.sleep(delay)
-            delay = min(2 * delay + 0.01, PATIENCE)
+            delay = min(2 * delay + 0.01, GRACE)
 
 
-async def _meet(joining: Work[Group], other: Card, via: Group, side: Side) -> Group | None:
+async def _meet(joining: Work[Group], other: Contact, via: Group, side: Side) -> Group | None:
     async def knock() -> None:
         delay = 0.01
         while not await scope_of(via).membership.is_gone(other.endpoint):
             await asyncio.sleep(delay := min(2 * delay, 1.0))
         side.vanished()
-        await asyncio.sleep(PATIENCE)  # a firewall refuses as the dead do. If so, the links will say it
+        await asyncio.sleep(GRACE)  # a firewall refuses as the dead do. If so, the links will say it
 
     tasks = [asyncio.ensure_future(until_done(joining)), asyncio.create_task(knock())]
     wanted = False
@@ -178,7 +178,7 @@ async def _meet(joining: Work[Group], other: Card, via: Group, side: Side) -> Gr
     finally:
         tasks[1].cancel()
         if not wanted:
-            await outwait(asyncio.create_task(withdraw(joining)))
+            await wait_shielded(asyncio.create_task(withdraw(joining)))
             await stop(tasks)
     return joining.wait() if wanted else None
 

@@ -24,7 +24,7 @@ class Block(NamedTuple):
     holders: tuple[int, ...]  # ranks, each with a copy
 
 
-class Form(NamedTuple):
+class Spec(NamedTuple):
     """All about an array but its name. A model has few of them."""
 
     shape: Shape
@@ -36,7 +36,7 @@ class Form(NamedTuple):
 
 
 class Entry(NamedTuple):
-    form: Form
+    spec: Spec
     tied_to: str | None  # an earlier array that is the same memory
 
 
@@ -48,17 +48,17 @@ class Manifest(NamedTuple):
 
 
 class Writer:
-    """Encodes a manifest, array by array: its name, its form or the number of an earlier one, and its tie."""
+    """Encodes a manifest, array by array: its name, its spec or the number of an earlier one, and its tie."""
 
     def __init__(self) -> None:
         self._packer = msgpack.Packer(autoreset=False)
-        self._numbers: dict[Form, int] = {}
+        self._numbers: dict[Spec, int] = {}
 
-    def add(self, name: str, form: Form, tied_to: str | None) -> None:
-        number = self._numbers.get(form)
-        self._packer.pack((name, form if number is None else number, tied_to))
+    def add(self, name: str, spec: Spec, tied_to: str | None) -> None:
+        number = self._numbers.get(spec)
+        self._packer.pack((name, spec if number is None else number, tied_to))
         if number is None:
-            self._numbers[form] = len(self._numbers)
+            self._numbers[spec] = len(self._numbers)
 
     def encoded(self) -> bytes:
         return self._packer.bytes()  # type: ignore[no-any-return]
@@ -93,15 +93,15 @@ async def decode(encoded: bytes) -> Manifest:
         return known
     rows = msgpack.Unpacker(use_list=False, max_buffer_size=len(encoded) + 1)
     rows.feed(encoded)
-    untied: list[Entry] = []  # one for each form
+    untied: list[Entry] = []  # one for each spec
     entries, nbytes, kinds, turns = {}, 0, dict[tuple[str, str], str](), Turns()
-    for name, form, tied_to in rows:
-        if not isinstance(form, int):
-            untied.append(Entry(Form(*form)._replace(blocks=tuple(Block(*each) for each in form[-1])), None))
-            kinds.setdefault((untied[-1].form.dtype, untied[-1].form.device), name)
-        entry = untied[form if isinstance(form, int) else -1]
-        entries[name] = entry if tied_to is None else Entry(entry.form, tied_to)
-        nbytes += math.prod(entry.form.shape) * entry.form.itemsize * (tied_to is None)
+    for name, spec, tied_to in rows:
+        if not isinstance(spec, int):
+            untied.append(Entry(Spec(*spec)._replace(blocks=tuple(Block(*each) for each in spec[-1])), None))
+            kinds.setdefault((untied[-1].spec.dtype, untied[-1].spec.device), name)
+        entry = untied[spec if isinstance(spec, int) else -1]
+        entries[name] = entry if tied_to is None else Entry(entry.spec, tied_to)
+        nbytes += math.prod(entry.spec.shape) * entry.spec.itemsize * (tied_to is None)
         if turns.over():
             await turns.next()
     return _decoded.put(encoded, Manifest(encoded, entries, nbytes, kinds), len(encoded))
@@ -109,37 +109,37 @@ async def decode(encoded: bytes) -> Manifest:
 
 async def merge(manifests: Sequence[Manifest]) -> Manifest:
     """From each rank's own. A ValueError unless the blocks of each array cover it exactly."""
-    writer, forms, turns = Writer(), dict[str, Form](), Turns()
+    writer, specs, turns = Writer(), dict[str, Spec](), Turns()
     for manifest in manifests:
         for name in manifest.entries:
-            if name in forms:
+            if name in specs:
                 continue
             found = [
                 (rank, entry) for rank, each in enumerate(manifests) if (entry := each.entries.get(name))
             ]
             try:
-                form = forms[name] = _merged(tuple([(rank, entry.form) for rank, entry in found]))
+                spec = specs[name] = _merged(tuple([(rank, entry.spec) for rank, entry in found]))
             except ValueError as error:
                 advice = "" if manifests[1:] else ". To push a part from each rank, pass group= to publish"
                 raise ValueError(f"{name!r} {error}{advice}") from None
-            ties = {entry.tied_to for _, entry in found if 0 not in entry.form.blocks[0].shape}
+            ties = {entry.tied_to for _, entry in found if 0 not in entry.spec.blocks[0].shape}
             tied_to = ties.pop() if len(ties) == 1 else None
-            writer.add(name, form, tied_to if tied_to is not None and forms.get(tied_to) == form else None)
+            writer.add(name, spec, tied_to if tied_to is not None and specs.get(tied_to) == spec else None)
             if turns.over():
                 await turns.next()
     return await decode(writer.encoded())
 
 
 @functools.lru_cache(1024)
-def _merged(forms: tuple[tuple[int, Form], ...]) -> Form:
-    first, lead = max(forms, key=lambda each: math.prod(each[1].blocks[0].shape))
+def _merged(specs: tuple[tuple[int, Spec], ...]) -> Spec:
+    first, lead = max(specs, key=lambda each: math.prod(each[1].blocks[0].shape))
     holders: dict[tuple[Shape, Shape], tuple[int, ...]] = {}
-    for rank, form in forms:
+    for rank, spec in specs:
         for field in ("shape", "dtype", "device"):
-            ours, theirs = getattr(lead, field), getattr(form, field)
+            ours, theirs = getattr(lead, field), getattr(spec, field)
             if ours != theirs:
                 raise ValueError(f"has the {field} {ours} on rank {first}, but {theirs} on rank {rank}")
-        offset, shape, _ = form.blocks[0]
+        offset, shape, _ = spec.blocks[0]
         if 0 not in shape:
             holders[offset, shape] = (*holders.get((offset, shape), ()), rank)
     blocks = tuple(Block(*place, ranks) for place, ranks in holders.items())

@@ -19,15 +19,15 @@ class Status(NamedTuple):
     declined: int | None = None  # a push that it would refuse again
 
 
-class Query(NamedTuple):
+class RouteRequest(NamedTuple):
     """From whom should this rank take the push? Ranks with equal `needs` can pass it on to each other."""
 
     push: int
     needs: bytes
 
 
-class Ask(NamedTuple):
-    """To a holder, for a parcel."""
+class Request(NamedTuple):
+    """To a holder, for a bucket."""
 
     push: int
     batch: int
@@ -38,7 +38,7 @@ class Ask(NamedTuple):
     gpu: str | None = None  # the UUID of the receiver's
 
 
-class Had(NamedTuple):
+class Received(NamedTuple):
     """So many batches of a stream."""
 
     push: int
@@ -63,7 +63,7 @@ class Offer(NamedTuple):
     ties_known: bool
     timeout: float
     kept: bool  # so there may be deltas
-    relayed: bool  # so each rank sends a `Query` first
+    relayed: bool  # so each rank sends a `RouteRequest` first
 
 
 class Batch(NamedTuple):
@@ -87,7 +87,7 @@ class Bye(NamedTuple):
     pass
 
 
-Message = Status | Query | Ask | Had | Done | Offer | Batch | Route | Bye
+Message = Status | RouteRequest | Request | Received | Done | Offer | Batch | Route | Bye
 
 _KINDS = {kind.__name__: kind for kind in get_args(Message)}
 

@@ -1,4 +1,4 @@
-"""The buffers in which a parcel travels. Both ends derive the same ones from the sizes of its pieces."""
+"""The buffers in which a bucket travels. Both ends derive the same ones from the sizes of its pieces."""
 
 from collections.abc import Container, Sequence
 from typing import NamedTuple

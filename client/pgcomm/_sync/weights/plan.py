@@ -1,4 +1,4 @@
-"""The pieces that a receiver needs, from whom, and the parcels in which they travel. Pure arithmetic."""
+"""The pieces that a receiver needs, from whom, and the buckets in which they travel. Pure arithmetic."""
 
 import functools
 import itertools
@@ -12,23 +12,23 @@ from pgcomm._base.arrays import Shape
 from pgcomm._sync import layout
 from pgcomm._sync.layout import Index, Order
 from pgcomm._sync.procedure import Turns
-from pgcomm._sync.weights.manifest import Block, Entry, Form, Manifest, Memo
+from pgcomm._sync.weights.manifest import Block, Entry, Manifest, Memo, Spec
 
-LARGEST_PARCEL = 2**26
-SMALL_PARCEL = 2**24  # on the host, where a parcel must have arrived whole before its next step can begin
-MOST_PIECES = 256  # so that handling one parcel does not stall the loop
+LARGEST_BUCKET = 2**26
+SMALL_BUCKET = 2**24  # on the host, where a bucket must have arrived whole before its next step can begin
+MOST_PIECES = 256  # so that handling one bucket does not stall the loop
 
 Ranges = tuple[tuple[int, int], ...]  # the start and the end along each axis; empty for all of a block
 
 
-class Misfit(Exception):
+class Mismatch(Exception):
     """Why an array cannot be received."""
 
     def __init__(self, name: str, field: str, sent: object, here: object) -> None:
         super().__init__(name, field, str(sent), str(here))
 
 
-class Parcel(NamedTuple):
+class Bucket(NamedTuple):
     holder: int
     device: str
     nbytes: int
@@ -37,9 +37,9 @@ class Parcel(NamedTuple):
 
 
 class Plan(NamedTuple):
-    parcels: list[Parcel]
-    arrivals: dict[str, int]  # for each array that is received, how many parcels must have come
-    twins: dict[str, str]  # those that equal an earlier one, and so do not travel
+    buckets: list[Bucket]
+    arrivals: dict[str, int]  # for each array that is received, how many buckets must have come
+    duplicates: dict[str, str]  # those that equal an earlier one, and so do not travel
     nbytes: int
 
 
@@ -57,50 +57,50 @@ _plans = Memo[Plan]()
 async def plan_for(
     manifest: Manifest, wanted: Manifest | None, ties_known: bool = True, small: bool = False
 ) -> Plan:
-    """For the arrays that both have, or else for all. Raises Misfit.
+    """For the arrays that both have, or else for all. Raises Mismatch.
 
-    Each parcel costs time in Python, so they grow with the model, unless they are to be `small`.
+    Each bucket costs time in Python, so they grow with the model, unless they are to be `small`.
     """
-    on_host = SMALL_PARCEL if small else min(max(manifest.nbytes // 8, SMALL_PARCEL), LARGEST_PARCEL)
+    on_host = SMALL_BUCKET if small else min(max(manifest.nbytes // 8, SMALL_BUCKET), LARGEST_BUCKET)
     key = manifest.encoded, wanted and wanted.encoded, ties_known, on_host
     if known := _plans.get(key):
         return known
-    turns, bundler = Turns(), _Bundler()
-    arrivals, twins = dict[str, int](), dict[str, str]()
+    turns, packer = Turns(), _Packer()
+    arrivals, duplicates = dict[str, int](), dict[str, str]()
     firsts, origins = dict[object, str](), dict[str, str]()
-    for number, (name, (form, tied_to)) in enumerate(manifest.entries.items()):
+    for number, (name, (spec, tied_to)) in enumerate(manifest.entries.items()):
         if turns.over():
             await turns.next()
         origin, block = name if tied_to is None else tied_to, None
         if wanted is not None:
             if (ours := wanted.entries.get(name)) is None:
                 continue
-            _check(name, form, ours)
+            _check(name, spec, ours)
             # Two arrays that may differ cannot both be received into one.
             shared = name if ours.tied_to is None else ours.tied_to
             if origins.setdefault(shared, origin) != origin and ties_known:
-                raise Misfit(name, "memory", "its own", f"tied to {shared!r}")
-            block = ours.form.blocks[0]
+                raise Mismatch(name, "memory", "its own", f"tied to {shared!r}")
+            block = ours.spec.blocks[0]
         if (first := firsts.setdefault((origin, block), name)) != name:
-            if wanted and wanted.entries[name].form.device == "cpu" != wanted.entries[first].form.device:
-                raise Misfit(name, "device", "cuda", f"cpu (it is a copy of {first!r}, which is on a GPU)")
-            twins[name], arrivals[name] = first, arrivals[first]
+            if wanted and wanted.entries[name].spec.device == "cpu" != wanted.entries[first].spec.device:
+                raise Mismatch(name, "device", "cuda", f"cpu (it is a copy of {first!r}, which is on a GPU)")
+            duplicates[name], arrivals[name] = first, arrivals[first]
             continue
         arrivals[name] = 0
-        limit = on_host if form.device == "cpu" else LARGEST_PARCEL
-        for cut in _cuts(form, block, limit):
-            bundle = bundler.bundle_for(
-                cut.holders[number % len(cut.holders)], form.device, cut.nbytes, limit
+        limit = on_host if spec.device == "cpu" else LARGEST_BUCKET
+        for cut in _cuts(spec, block, limit):
+            filling = packer.bucket_for(
+                cut.holders[number % len(cut.holders)], spec.device, cut.nbytes, limit
             )
-            bundle.add(origin, name, cut)
-            arrivals[name] = max(arrivals[name], bundle.number + 1)
-    parcels = []
-    for bundle in bundler.bundles:
-        parcels.append(bundle.parcel())
+            filling.add(origin, name, cut)
+            arrivals[name] = max(arrivals[name], filling.number + 1)
+    buckets = []
+    for filling in packer.opened:
+        buckets.append(filling.bucket())
         if turns.over():
             await turns.next()
-    plan = Plan(parcels, arrivals, twins, sum(parcel.nbytes for parcel in parcels))
-    return _plans.put(key, plan, sum(len(parcel.pieces) for parcel in parcels) + len(manifest.encoded))
+    plan = Plan(buckets, arrivals, duplicates, sum(bucket.nbytes for bucket in buckets))
+    return _plans.put(key, plan, sum(len(bucket.pieces) for bucket in buckets) + len(manifest.encoded))
 
 
 def pieces_in(encoded: bytes) -> list[tuple[str, Order | None, Index]]:
@@ -114,16 +114,16 @@ def index_of(ranges: Ranges) -> Index:
     return tuple(itertools.starmap(slice, ranges))
 
 
-def _check(name: str, form: Form, ours: Entry) -> None:
-    if form.shape != ours.form.shape:
-        raise Misfit(name, "shape", form.shape, ours.form.shape)
-    if (form.dtype, form.itemsize) != (ours.form.dtype, ours.form.itemsize):
-        raise Misfit(name, "dtype", form.dtype, ours.form.dtype)
-    if form.device != "cpu" and ours.form.device == "cpu":
-        raise Misfit(name, "device", form.device, "cpu (GPU arrays are received into GPU arrays)")
+def _check(name: str, spec: Spec, ours: Entry) -> None:
+    if spec.shape != ours.spec.shape:
+        raise Mismatch(name, "shape", spec.shape, ours.spec.shape)
+    if (spec.dtype, spec.itemsize) != (ours.spec.dtype, ours.spec.itemsize):
+        raise Mismatch(name, "dtype", spec.dtype, ours.spec.dtype)
+    if spec.device != "cpu" and ours.spec.device == "cpu":
+        raise Mismatch(name, "device", spec.device, "cpu (GPU arrays are received into GPU arrays)")
 
 
-class _Bundle:
+class _OpenBucket:
     def __init__(self, holder: int, device: str, number: int) -> None:
         self.holder, self.device, self.number = holder, device, number
         self.room = min(4 << min(2 * number, 8), MOST_PIECES)  # few at first, so that data moves at once
@@ -136,38 +136,38 @@ class _Bundle:
         self.pieces.append((origin, cut.order, cut.there))
         self.targets.append((name, cut.order, cut.here))
 
-    def parcel(self) -> Parcel:
-        return Parcel(self.holder, self.device, self.nbytes, msgpack.packb(self.pieces), self.targets)
+    def bucket(self) -> Bucket:
+        return Bucket(self.holder, self.device, self.nbytes, msgpack.packb(self.pieces), self.targets)
 
 
-class _Bundler:
+class _Packer:
     """A bundle goes at the place of its first piece, so that arrays can be handed over in their order."""
 
     def __init__(self) -> None:
-        self.bundles: list[_Bundle] = []
-        self._filling: dict[tuple[int, str], _Bundle] = {}
+        self.opened: list[_OpenBucket] = []
+        self._filling: dict[tuple[int, str], _OpenBucket] = {}
 
-    def bundle_for(self, holder: int, device: str, nbytes: int, limit: int) -> _Bundle:
-        alone, bundle = layout.goes_alone(nbytes, limit), self._filling.get((holder, device))
-        if alone or not bundle or bundle.nbytes + nbytes > limit or len(bundle.pieces) == bundle.room:
-            self.bundles.append(bundle := _Bundle(holder, device, len(self.bundles)))
+    def bucket_for(self, holder: int, device: str, nbytes: int, limit: int) -> _OpenBucket:
+        alone, filling = layout.goes_alone(nbytes, limit), self._filling.get((holder, device))
+        if alone or not filling or filling.nbytes + nbytes > limit or len(filling.pieces) == filling.room:
+            self.opened.append(filling := _OpenBucket(holder, device, len(self.opened)))
             if not alone:
-                self._filling[holder, device] = bundle
-        return bundle
+                self._filling[holder, device] = filling
+        return filling
 
 
 @functools.lru_cache(1024)
-def _cuts(form: Form, wanted: Block | None, limit: int) -> list[_Cut]:
+def _cuts(spec: Spec, wanted: Block | None, limit: int) -> list[_Cut]:
     """They follow the order in which the array lies at its holders."""
-    order = None if form.order == tuple(range(len(form.order))) else form.order
-    ours = _ranges(wanted or Block((0,) * len(form.shape), form.shape, ()), form.order)
+    order = None if spec.order == tuple(range(len(spec.order))) else spec.order
+    ours = _ranges(wanted or Block((0,) * len(spec.shape), spec.shape, ()), spec.order)
     cuts = []
-    for block in form.blocks:
-        theirs = _ranges(block, form.order)
+    for block in spec.blocks:
+        theirs = _ranges(block, spec.order)
         common = tuple((max(a, c), min(b, d)) for (a, b), (c, d) in zip(ours, theirs, strict=True))
         if all(start < end for start, end in common):
-            for run in _runs(common, limit // form.itemsize):
-                there, here, nbytes = _within(run, theirs), _within(run, ours), _size(run) * form.itemsize
+            for run in _runs(common, limit // spec.itemsize):
+                there, here, nbytes = _within(run, theirs), _within(run, ours), _size(run) * spec.itemsize
                 cuts.append(_Cut(block.holders, order, there, here, nbytes))
     return cuts
 

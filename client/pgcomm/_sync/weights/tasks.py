@@ -47,7 +47,7 @@ class Tasks:
         return not all(task.done() for task in self._tasks)
 
     async def wait(self) -> None:
-        await outwait(*self._tasks)
+        await wait_shielded(*self._tasks)
 
     async def stop(self) -> None:
         while pending := [task for task in self._tasks if not task.done()]:
@@ -64,10 +64,10 @@ async def stop(tasks: Iterable[asyncio.Task[Any]]) -> None:
     stopping = list(tasks)
     for task in stopping:
         cancel(task)
-    await outwait(*stopping)
+    await wait_shielded(*stopping)
 
 
-async def outwait(*tasks: asyncio.Task[Any]) -> None:
+async def wait_shielded(*tasks: asyncio.Task[Any]) -> None:
     """Wait for their end. A cancellation meanwhile is raised only then."""
     cancelled = None
     while not all(task.done() for task in tasks):

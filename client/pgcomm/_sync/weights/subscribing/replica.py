@@ -1,4 +1,4 @@
-"""The ranks of a subscriber among themselves. A lone process is a party of one.
+"""The ranks of a subscriber among themselves. A lone process is a replica of one.
 
 They vote through their group's store, whose watchers all see its changes in one order. So every rank reaches
 the same decision, also one that was late or frozen, and giving up on an update does not end the group.
@@ -33,12 +33,12 @@ class Ballot:
         self.objection: Objection | None = None
 
 
-class Party:
+class Replica:
     def __init__(self, group: Group | None, changed: Signal) -> None:
         self.group = group
         self.rank, self.size = (0, 1) if group is None else (group.rank, group.size)
         self.failure: Error | None = None
-        self.disbanded = False  # one of its ranks has closed
+        self.ended = False  # one of its ranks has closed
         self.on_offer: Callable[[Any], Any] = lambda value: value  # sees each of the first rank's NEXT
         self._changed = changed
         self._ballots: dict[int, Ballot] = defaultdict(Ballot)
@@ -66,10 +66,10 @@ class Party:
     def object(self, number: int, text: str, declines: bool) -> None:
         self.vote(number, _OBJECTION, [text, declines])
 
-    async def close(self, patience: float) -> None:
-        if self._prefix and not self.disbanded:
+    async def close(self, grace: float) -> None:
+        if self._prefix and not self.ended:
             self.vote(0, _CLOSED)
-            await self._changed.until(lambda: self.disbanded or self.failure, patience)
+            await self._changed.until(lambda: self.ended or self.failure, grace)
         await self._tasks.stop()
 
     async def _post(self, group: Group, question: str, value: bytes) -> None:
@@ -87,7 +87,7 @@ class Party:
         except Error as error:
             self._fail(error)
         else:
-            self.disbanded = True  # its group was closed
+            self.ended = True  # its group was closed
             self._changed.notify()
 
     def _fail(self, error: Error) -> None:
@@ -97,7 +97,7 @@ class Party:
     def _enter(self, rank: int, number: int, question: str, value: Any) -> None:
         ballot = self._ballots[number]
         if question == _CLOSED:
-            self.disbanded = True
+            self.ended = True
             for each in self._ballots.values():
                 self._object(each, Objection(rank, "it has unsubscribed", False))
         elif question == _OBJECTION:

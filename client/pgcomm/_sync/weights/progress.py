@@ -9,7 +9,7 @@ from pgcomm._sync.weights.tasks import Signal
 Progress = Callable[[int, int | None], object]
 
 
-class Meter:
+class ProgressMeter:
     """Tells the caller the bytes moved so far, and their total if that is known."""
 
     def __init__(self, progress: Progress | None) -> None:
@@ -27,7 +27,7 @@ class Meter:
             self._progress(done, self.total)
 
 
-class Gauge:
+class ProgressQueue:
     """Takes the bytes that were sent from the background thread to the caller's. Sending waits meanwhile."""
 
     def __init__(self, wanted: bool) -> None:

@@ -1,7 +1,7 @@
 """Where a publisher and its subscribers find each other: a few keys in the job's store.
 
-Each of them posts a card. The publisher and a subscriber that see each other's cards join a group of their
-own, a `feed`, which carries all else.
+Each of them registers a `Contact`. The publisher and a subscriber that see each other's then join a group of
+their own, a `Feed`, which carries all else.
 """
 
 import contextlib
@@ -25,20 +25,20 @@ from pgproto import messages as m
 LONGEST_NAME = 80
 
 
-class Card(NamedTuple):
+class Contact(NamedTuple):
     id: str
     nonce: str  # tells it from an earlier one with that id
     size: int  # its number of ranks
     endpoint: m.Endpoint  # of its first rank, where a knock shows whether it lives
 
     @classmethod
-    def decoded(cls, value: bytes) -> "Card":
+    def decoded(cls, value: bytes) -> "Contact":
         id, nonce, size, endpoint = objects.decode(value)
         return cls(id, nonce, size, m.Endpoint(*endpoint))
 
 
 @dataclass(frozen=True, slots=True)
-class Board:
+class Topic:
     url: str | None
     job: str
     name: str
@@ -49,7 +49,7 @@ class Board:
     @classmethod
     def checked(
         cls, url: str | None, job: str | None, name: str, token: str | None, timeout: float, liveness: float
-    ) -> "Board":
+    ) -> "Topic":
         target = settings.target(url, job, token, liveness)
         return cls(url, target.job, short(name, "name"), seconds(timeout, "timeout"), target.liveness, token)
 
@@ -82,11 +82,11 @@ class Board:
             raise restate(error, f"{self.name!r} has a {role} already") from None
 
 
-async def post_card(store: Store, prefix: str, seat: Group, id: str, nonce: str, size: int) -> str:
-    """In the place of any under `prefix`, since `seat` shows that their owners are gone. Gives its key."""
+async def register(store: Store, prefix: str, lock: Group, id: str, nonce: str, size: int) -> str:
+    """In the place of any under `prefix`, since `lock` shows that their owners are gone. Gives its key."""
     for stale in await store.keys(prefix):
         await store.delete(stale)
-    key, endpoint = prefix + new_nonce(), dataclasses.astuple(scope_of(seat).generation.endpoint)
+    key, endpoint = prefix + new_nonce(), dataclasses.astuple(scope_of(lock).generation.endpoint)
     await store.set(key, objects.encode([id, nonce, size, endpoint]), ephemeral=True)
     return key
 

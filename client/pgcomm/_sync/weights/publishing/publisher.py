@@ -14,12 +14,12 @@ from pgcomm._runtime.background import Opening, Task
 from pgcomm._runtime.work import Work
 from pgcomm._sync.procedure import settle
 from pgcomm._sync.weights.blocks import Arena, Blocks
-from pgcomm._sync.weights.board import Board, checked_group
 from pgcomm._sync.weights.broadcast import State
-from pgcomm._sync.weights.meter import Gauge, Meter, Progress
-from pgcomm._sync.weights.push import Push, PushReport
-from pgcomm._sync.weights.station import Station
-from pgcomm._sync.weights.stream import Stream
+from pgcomm._sync.weights.progress import Progress, ProgressMeter, ProgressQueue
+from pgcomm._sync.weights.publishing.push import Push, PushReport
+from pgcomm._sync.weights.publishing.session import PublisherSession
+from pgcomm._sync.weights.publishing.stream import Stream
+from pgcomm._sync.weights.topic import Topic, checked_group
 from pgcomm.errors import Error
 
 T = TypeVar("T")
@@ -28,8 +28,8 @@ T = TypeVar("T")
 class Publisher:
     """Sends a model's arrays to whoever subscribes to its name. `publish` makes it."""
 
-    def __init__(self, station: Station) -> None:
-        self._station = station
+    def __init__(self, session: PublisherSession) -> None:
+        self._session = session
         self._pushing = False
         self._arenas: deque[Arena] = deque()
         self._step: Work[Any] | None = None  # of the push, on the background thread
@@ -44,7 +44,9 @@ class Publisher:
         `StoreTimeout`. Any one rank may call it. Cancelling is harmless.
         """
         wanted = None if version is None else objects.encode(version)
-        return Task(self._station.census(integer(at_least, "at_least"), wanted, self._timeout(timeout)))
+        return Task(
+            self._session.versions_held(integer(at_least, "at_least"), wanted, self._timeout(timeout))
+        )
 
     async def push(
         self,
@@ -70,13 +72,13 @@ class Publisher:
         raising in it also ends that group's generation.
         """
         push = Push(
-            self._station, None if version is None else objects.encode(version), self._timeout(timeout)
+            self._session, None if version is None else objects.encode(version), self._timeout(timeout)
         )
         if self._pushing:
             raise ValueError("the previous push has not ended: a publisher makes one at a time")
         self._pushing = True
         try:
-            return await self._push(push, state, _name_of(dtype), Meter(progress))
+            return await self._push(push, state, _name_of(dtype), ProgressMeter(progress))
         except GeneratorExit:
             raise
         except BaseException as error:
@@ -93,23 +95,23 @@ class Publisher:
         return self.__aexit__(None, None, None)
 
     def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> Work[None]:
-        self._station.closed = True
+        self._session.closed = True
         self._arenas = deque()
-        return Task(self._station.close(error))
+        return Task(self._session.close(error))
 
-    async def _push(self, push: Push, state: Any, cast: str | None, meter: Meter) -> PushReport:
+    async def _push(self, push: Push, state: Any, cast: str | None, meter: ProgressMeter) -> PushReport:
         if not isinstance(state, Iterable | AsyncIterable):
             raise TypeError(
                 f"state must map names to arrays, or yield such pairs, not be {type(state).__name__}"
             )
-        gauge = Gauge(meter.wanted)
-        beginning = self._start(push.begin()) if self._station.shelf.keep else None
+        queue = ProgressQueue(meter.wanted)
+        beginning = self._start(push.begin()) if self._session.cache.keep else None
         if not isinstance(state, Collection):
-            stream = Stream(state, cast, self._station.crew.size, self._arenas)
+            stream = Stream(state, cast, self._session.ranks.size, self._arenas)
             if beginning is not None:
                 blocks = await stream.copy_all(await beginning, meter.tell)
                 return await self._start(push.keep(blocks, ties_known=False))
-            while not (report := await self._lend(push, *await stream.take(), meter, gauge)):
+            while not (report := await self._serve(push, *await stream.take(), meter, queue)):
                 pass
             return report
         blocks = await Blocks("state", cast).add_all(state)
@@ -117,7 +119,7 @@ class Publisher:
         if beginning is not None:
             await blocks.copy_all(await beginning, meter.tell)
             return await self._start(push.keep(blocks, ties_known=True))
-        report = await self._lend(push, blocks, True, None, meter, gauge)
+        report = await self._serve(push, blocks, True, None, meter, queue)
         assert report is not None
         meter.tell(blocks.nbytes if report.delivered else 0)
         return report
@@ -126,18 +128,24 @@ class Publisher:
         self._step = task = Task(step)
         return task
 
-    async def _lend(
-        self, push: Push, blocks: Blocks, last: bool, lag: int | None, meter: Meter, gauge: Gauge
+    async def _serve(
+        self,
+        push: Push,
+        blocks: Blocks,
+        last: bool,
+        lag: int | None,
+        meter: ProgressMeter,
+        queue: ProgressQueue,
     ) -> PushReport | None:
-        lending = self._start(push.lend(blocks, last, lag, gauge))
-        while gauge.wanted and (done := await Task(gauge.next())) is not None:
+        serving = self._start(push.serve(blocks, last, lag, queue))
+        while queue.wanted and (done := await Task(queue.next())) is not None:
             meter.tell(done)
-        return await lending
+        return await serving
 
     def _timeout(self, timeout: float | None) -> float:
-        if self._station.closed:
+        if self._session.closed:
             raise Error("this publisher is closed")
-        return self._station.board.timeout if timeout is None else seconds(timeout, "timeout")
+        return self._session.topic.timeout if timeout is None else seconds(timeout, "timeout")
 
 
 def _name_of(dtype: Any) -> str | None:
@@ -170,12 +178,12 @@ def publish(
     """
     if integer(keep, "keep") < 0:
         raise ValueError(f"keep must be 0 or more, not {keep}")
-    station = Station(
-        Board.checked(url, job, name, token, timeout, liveness), checked_group(group), int(keep)
+    session = PublisherSession(
+        Topic.checked(url, job, name, token, timeout, liveness), checked_group(group), int(keep)
     )
 
     async def open_publisher() -> Publisher:
-        await station.open()
-        return Publisher(station)
+        await session.open()
+        return Publisher(session)
 
     return Opening(open_publisher())

@@ -1,4 +1,4 @@
-"""The ranks of a publisher among themselves. A lone process is a crew of one."""
+"""The ranks of a publisher among themselves. A lone process is a group of one."""
 
 import contextlib
 import hashlib
@@ -13,7 +13,7 @@ from pgcomm._sync.weights.manifest import Block, Manifest, Memo, decode, merge
 from pgcomm.errors import Error
 
 
-class Crew:
+class RankGroup:
     def __init__(self, group: Group | None, title: str) -> None:
         self.group = group
         self.rank, self.size = (0, 1) if group is None else (group.rank, group.size)
@@ -58,12 +58,12 @@ class Crew:
         """
         copies: list[tuple[str, Block]] = []
         sums, turns = {}, Turns()
-        for name, (form, tied_to) in manifest.entries.items():
-            for block in form.blocks if tied_to is None else ():
-                if block.holders[1:] and form.shape and not name.endswith(("running_mean", "running_var")):
+        for name, (spec, tied_to) in manifest.entries.items():
+            for block in spec.blocks if tied_to is None else ():
+                if block.holders[1:] and spec.shape and not name.endswith(("running_mean", "running_var")):
                     copies.append((name, block))
                     if self.rank in block.holders:
-                        sums[name] = await memory.checksum(blocks.view(name, form.order), 0)
+                        sums[name] = await memory.checksum(blocks.view(name, spec.order), 0)
             if turns.over():
                 await turns.next()
         everybody = await self.gather(sums, "push: copies") if copies else []

@@ -55,9 +55,9 @@ class Stream:
         while filled < limit and len(blocks) < MOST_IN_A_BATCH:
             if (name := await self._pull(blocks)) is None:
                 return Batch(blocks, True, AHEAD)
-            form = blocks.form_of(name)
-            assert form is not None
-            filled += (share := math.prod(form.shape) * form.itemsize // self._ranks)
+            spec = blocks.spec_of(name)
+            assert spec is not None
+            filled += (share := math.prod(spec.shape) * spec.itemsize // self._ranks)
             if share >= LARGE:
                 self._limit = LARGE
                 return Batch(blocks, False, 0)

@@ -1,4 +1,4 @@
-"""A subscriber's rank on the background thread: its card, its feed with the publisher, and the next offer."""
+"""A subscriber's rank on the background thread: its feed with the publisher, and the next offer."""
 
 import asyncio
 import contextlib
@@ -11,10 +11,7 @@ from pgcomm._api.group import Group
 from pgcomm._base.log import log
 from pgcomm._control.store import Store
 from pgcomm._runtime.background import Background
-from pgcomm._sync.weights.board import Board, Card, leave, new_nonce, post_card
-from pgcomm._sync.weights.crew import Crew
-from pgcomm._sync.weights.feed import PATIENCE, Feed, maintain
-from pgcomm._sync.weights.holdings import Holdings
+from pgcomm._sync.weights.feed import GRACE, Feed, maintain
 from pgcomm._sync.weights.messages import (
     Batch,
     Message,
@@ -25,23 +22,26 @@ from pgcomm._sync.weights.messages import (
     error_from,
     plain_error,
 )
-from pgcomm._sync.weights.party import NEXT, Party
-from pgcomm._sync.weights.relay import Lines
-from pgcomm._sync.weights.tasks import Signal, Tasks, cancel, outwait
+from pgcomm._sync.weights.ranks import RankGroup
+from pgcomm._sync.weights.subscribing.holdings import Holdings
+from pgcomm._sync.weights.subscribing.relay import Neighbours
+from pgcomm._sync.weights.subscribing.replica import NEXT, Replica
+from pgcomm._sync.weights.tasks import Signal, Tasks, cancel, wait_shielded
+from pgcomm._sync.weights.topic import Contact, Topic, leave, new_nonce, register
 from pgcomm.errors import Error, restate
 
 
-class Presence:
+class SubscriberSession:
     store: Store
     _background: Background
     _via: Group  # for knocking
 
-    def __init__(self, board: Board, id: str, group: Group | None) -> None:
-        self.board = board
+    def __init__(self, topic: Topic, id: str, group: Group | None) -> None:
+        self.topic = topic
         self.id = id
         self.changed = Signal()
-        self.party = Party(group, self.changed)
-        self.lines = Lines(board, self.changed)
+        self.replica = Replica(group, self.changed)
+        self.neighbours = Neighbours(topic, self.changed)
         self.holdings = Holdings()
         self.status = Status()
         self.closed = False
@@ -51,44 +51,44 @@ class Presence:
         self.receptions = Tasks()
         self._failure: Error | None = None
         self._nonce = new_nonce()
-        self._key: str | None = None  # of the card, on the first rank
-        self._offer: tuple[Offer, Feed] | None = None  # that the first rank has not put to the party yet
+        self._key: str | None = None  # of the contact, on the first rank
+        self._offer: tuple[Offer, Feed] | None = None  # that the first rank has not put to the replica yet
         self._offered_on: Feed | None = None
         self._number = self._voted = 0  # of updates that were taken, and that this rank has asked for
-        self._from_publisher, self._to_party, from_party = Repeats(), Repeats(), Repeats()
-        self.party.on_offer = lambda fields: from_party.restore(Offer(*fields))
+        self._from_publisher, self._to_replica, from_replica = Repeats(), Repeats(), Repeats()
+        self.replica.on_offer = lambda fields: from_replica.restore(Offer(*fields))
         self._opened = contextlib.AsyncExitStack()
         self._tasks = Tasks()
         self._closing: asyncio.Task[None] | None = None
 
     async def open(self) -> None:
-        crew, refusal = Crew(self.party.group, f"subscriber of {self.board.name}"), None
+        ranks, refusal = RankGroup(self.replica.group, f"subscriber of {self.topic.name}"), None
         try:
             try:
-                if crew.rank == 0:
+                if ranks.rank == 0:
                     await self._connect()
             except Error as error:
                 refusal = plain_error(error)
-            refusal, self.id, self._nonce = await crew.decided([refusal, self.id, self._nonce], "subscribe")
+            refusal, self.id, self._nonce = await ranks.decided([refusal, self.id, self._nonce], "subscribe")
             if refusal is not None:
                 raise error_from(refusal)
-            if crew.rank:
+            if ranks.rank:
                 await self._connect()
-            await crew.close()
-            self.party.open(self.board.key("votes", self._nonce, ""))
+            await ranks.close()
+            self.replica.open(self.topic.key("votes", self._nonce, ""))
         except BaseException:
             await self._opened.aclose()
-            await crew.close()
+            await ranks.close()
             raise
         self._background = scope_of(self._via).membership.session.background
         self._background.at_exit[self.close] = None
-        self._tasks.start(self._stay())
+        self._tasks.start(self._stay_connected())
 
     async def close(self) -> None:
         self.closed = True
         self.changed.notify()
         self._closing = self._closing or asyncio.create_task(self._shut())
-        await outwait(self._closing)
+        await wait_shielded(self._closing)
 
     def announce(self, **changes: Any) -> None:
         if (status := self.status._replace(**changes)) != self.status:
@@ -101,11 +101,11 @@ class Presence:
 
         It stays the next until `take_offer`, so cancelling is harmless.
         """
-        party, number = self.party, self._number
-        ballot = party.ballot(number)
-        if self._voted == number and party.rank == 0:
+        replica, number = self.replica, self._number
+        ballot = replica.ballot(number)
+        if self._voted == number and replica.rank == 0:
             # The version is chosen when the last rank asks for it.
-            await self._until(lambda: len(ballot.votes[NEXT]) == party.size - 1)
+            await self._until(lambda: len(ballot.votes[NEXT]) == replica.size - 1)
             try:
                 while not self._has_offer() and not self._is_over():
                     self.announce(waiting=True)
@@ -115,14 +115,14 @@ class Presence:
             if self._offer is not None and not self._is_over():
                 (offer, self._offered_on), self._offer = self._offer, None
                 self._voted += 1
-                party.vote(number, NEXT, list(self._to_party.shorten(offer)))
+                replica.vote(number, NEXT, list(self._to_replica.shorten(offer)))
         elif self._voted == number:
             self._voted += 1
-            party.vote(number, NEXT)
+            replica.vote(number, NEXT)
         await self._until(lambda: 0 in ballot.votes[NEXT])
-        if self.closed or party.disbanded:
+        if self.closed or replica.ended:
             return None
-        if failure := self._failure or party.failure:
+        if failure := self._failure or replica.failure:
             raise restate(failure)
         return number, ballot.votes[NEXT][0], self._offered_on
 
@@ -142,7 +142,7 @@ class Presence:
         return self._offer is not None and self._offer[1].error is None
 
     def _is_over(self) -> object:
-        return self.closed or self._failure or self.party.failure or self.party.disbanded
+        return self.closed or self._failure or self.replica.failure or self.replica.ended
 
     async def _until(self, condition: Callable[[], object]) -> None:
         await self.changed.until(lambda: self._is_over() or condition())
@@ -160,45 +160,45 @@ class Presence:
                 self.route = message
 
     async def _connect(self) -> None:
-        board, party = self.board, self.party
+        topic, replica = self.topic, self.replica
         async with contextlib.AsyncExitStack() as opened:
-            seat = None
-            if party.rank == 0:
-                opened.push_async_callback(leave, seat := await board.claim(f"subscriber {self.id}"))
-            opened.push_async_callback(leave, store := await board.connect())
-            if seat is not None:
-                prefix = board.key("subscribers", self.id, "")
-                self._key = await post_card(store, prefix, seat, self.id, self._nonce, party.size)
-            via = seat or party.group
+            lock = None
+            if replica.rank == 0:
+                opened.push_async_callback(leave, lock := await topic.claim(f"subscriber {self.id}"))
+            opened.push_async_callback(leave, store := await topic.connect())
+            if lock is not None:
+                prefix = topic.key("subscribers", self.id, "")
+                self._key = await register(store, prefix, lock, self.id, self._nonce, replica.size)
+            via = lock or replica.group
             assert via is not None
             self.store, self._via, self._opened = store, via, opened.pop_all()
 
-    async def _stay(self) -> None:
-        """Connect afresh whenever the daemon has forgotten this client, until the party is over."""
-        party = self.party
+    async def _stay_connected(self) -> None:
+        """Connect afresh whenever the daemon has forgotten this client, until the replica is over."""
+        replica = self.replica
         try:
             while True:
                 tasks = Tasks()
                 watchers = [tasks.start(self._follow_publishers(tasks))]
-                watchers += [] if self._key is None else [tasks.start(self._watch_card(self._key))]
-                watchers.append(tasks.start(self.changed.until(lambda: party.failure or party.disbanded)))
+                watchers += [] if self._key is None else [tasks.start(self._watch_contact(self._key))]
+                watchers.append(tasks.start(self.changed.until(lambda: replica.failure or replica.ended)))
                 try:
                     await asyncio.wait(watchers, return_when=asyncio.FIRST_COMPLETED)
-                    if party.failure or party.disbanded:
+                    if replica.failure or replica.ended:
                         await self.receptions.wait()
                 finally:
                     await tasks.stop()
-                    await outwait(asyncio.create_task(self._opened.aclose()))
-                if party.failure or party.disbanded:
+                    await wait_shielded(asyncio.create_task(self._opened.aclose()))
+                if replica.failure or replica.ended:
                     return
                 cause = next(each.result() for each in watchers if not each.cancelled())
-                log.warning("subscriber %r of %r connects again: %s", self.id, self.board.name, cause)
+                log.warning("subscriber %r of %r connects again: %s", self.id, self.topic.name, cause)
                 await self._connect()
         except Error as error:
             self._failure = error
             self.changed.notify()
 
-    async def _watch_card(self, key: str) -> object:
+    async def _watch_contact(self, key: str) -> object:
         try:
             async with contextlib.aclosing(self.store.watch(key)) as watch:
                 async for _, value in watch:
@@ -206,32 +206,34 @@ class Presence:
                         break
         except Error as error:
             return error
-        return "its card was deleted, as it is after a silence of `liveness`"
+        return "its contact was deleted, as it is after a silence of `liveness`"
 
     async def _follow_publishers(self, tasks: Tasks) -> object:
-        keepers: dict[str, asyncio.Task[None]] = {}
+        feed_tasks: dict[str, asyncio.Task[None]] = {}
         try:
-            async with contextlib.aclosing(self.store.watch(self.board.key("publisher", ""))) as watch:
+            async with contextlib.aclosing(self.store.watch(self.topic.key("publisher", ""))) as watch:
                 async for key, value in watch:
                     if value is not None:
-                        keepers[key] = tasks.start(self._keep_feed(Card.decoded(value)))
-                    elif key in keepers:
-                        cancel(keepers.pop(key))
+                        feed_tasks[key] = tasks.start(self._keep_feed(Contact.decoded(value)))
+                    elif key in feed_tasks:
+                        cancel(feed_tasks.pop(key))
         except Error as error:
             return error
         return "its store was closed"
 
-    async def _keep_feed(self, card: Card) -> None:
+    async def _keep_feed(self, contact: Contact) -> None:
         name, rank, size = (
-            f"feed {card.nonce} {self._nonce}",
-            card.size + self.party.rank,
-            card.size + self.party.size,
+            f"feed {contact.nonce} {self._nonce}",
+            contact.size + self.replica.rank,
+            contact.size + self.replica.size,
         )
-        await maintain(self.board, name, rank, range(card.size), size, card, self._via, self, self.changed)
+        await maintain(
+            self.topic, name, rank, range(contact.size), size, contact, self._via, self, self.changed
+        )
 
     async def _shut(self) -> None:
         self._background.at_exit.pop(self.close, None)
         with self._background.held():
             await self.receptions.wait()
-            await asyncio.gather(self.party.close(PATIENCE), self.lines.tasks.stop(), self._tasks.stop())
+            await asyncio.gather(self.replica.close(GRACE), self.neighbours.tasks.stop(), self._tasks.stop())
             await self._opened.aclose()

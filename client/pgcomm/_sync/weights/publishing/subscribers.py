@@ -8,36 +8,36 @@ from typing import Any
 from pgcomm._api.group import Group
 from pgcomm._control.store import Store
 from pgcomm._runtime import objects
-from pgcomm._sync.weights.board import Board, Card
-from pgcomm._sync.weights.chains import Chains
-from pgcomm._sync.weights.feed import PATIENCE, maintain
-from pgcomm._sync.weights.messages import Query, Route
-from pgcomm._sync.weights.peer import Peer
-from pgcomm._sync.weights.shelf import Release, Shelf
+from pgcomm._sync.weights.feed import GRACE, maintain
+from pgcomm._sync.weights.messages import Route, RouteRequest
+from pgcomm._sync.weights.publishing.chains import Chains
+from pgcomm._sync.weights.publishing.peer import Peer
+from pgcomm._sync.weights.publishing.snapshots import Snapshot, SnapshotCache
 from pgcomm._sync.weights.tasks import Signal, Tasks, cancel
+from pgcomm._sync.weights.topic import Contact, Topic
 from pgcomm.errors import Error, GroupError, StoreTimeout, restate
 from pgproto.text import duration
 
 SMALLEST_RELAYED = 2**20
 
 
-class Audience:
+class Subscribers:
     """The publisher has `size` ranks, and goes by `nonce`. Only its first rank makes offers."""
 
     def __init__(
-        self, board: Board, store: Store, shelf: Shelf, via: Group, nonce: str, rank: int, size: int
+        self, topic: Topic, store: Store, cache: SnapshotCache, via: Group, nonce: str, rank: int, size: int
     ) -> None:
         self.changed = Signal()
-        self.peers: dict[str, Peer] = {}  # by the keys of their cards
+        self.peers: dict[str, Peer] = {}  # by the keys of their contacts
         self.failure: Error | None = None
         self.tasks = Tasks()
-        self._board = board
+        self._topic = topic
         self._store = store
-        self._shelf = shelf
+        self._cache = cache
         self._via = via
         self._nonce, self._rank, self._size = nonce, rank, size
-        self._prefix = board.key("subscribers", "")
-        self._keepers: dict[str, asyncio.Task[None]] = {}
+        self._prefix = topic.key("subscribers", "")
+        self._feed_tasks: dict[str, asyncio.Task[None]] = {}
         self._chains: dict[int, Chains] = {}
         self.tasks.start(self._follow())
 
@@ -51,10 +51,10 @@ class Audience:
                 self._note(key, value)
         for peer in self.present():
             if (stuck := peer.stuck) is not None:
-                back = await self._store.peek(self._board.key("back", peer.card.id))
+                back = await self._store.peek(self._topic.key("back", peer.contact.id))
                 peer.stuck = None if back == b"%d" % stuck.push else peer.stuck
 
-    async def census(
+    async def versions_held(
         self, at_least: int, pushes: range | None, version: bytes | None, timeout: float
     ) -> dict[str, Any]:
         """With a `version`, only those count that hold it or one of `pushes`. By default all must count."""
@@ -76,31 +76,33 @@ class Audience:
                 raise restate(self.failure)
             if is_enough() or monotonic() >= deadline:
                 break
-        found = {peer.card.id: _version_of(peer) for peer in self.present()}
+        found = {peer.contact.id: _version_of(peer) for peer in self.present()}
         if not is_enough():
             holding = "" if version is None else f" with version {objects.decode(version)!r}"
             raise StoreTimeout(
-                f"{self._board.name!r} has {sum(map(counts, self.present()))} of {at_least or len(found)} "
+                f"{self._topic.name!r} has {sum(map(counts, self.present()))} of {at_least or len(found)} "
                 f"subscribers{holding} after {duration(timeout)}: {dict(sorted(found.items())[:20])}"
             )
         for peer in self.peers.values():
-            peer.trouble = None if peer.gone else peer.trouble  # the caller has seen that
+            peer.unreported = None if peer.gone else peer.unreported  # the caller has seen that
         return dict(sorted(found.items()))
 
-    def troubles(self) -> dict[str, GroupError]:
+    def unreported_failures(self) -> dict[str, GroupError]:
         """Those that no report has mentioned."""
-        found = {peer.card.id: peer.trouble for peer in self.peers.values() if peer.trouble is not None}
+        found = {
+            peer.contact.id: peer.unreported for peer in self.peers.values() if peer.unreported is not None
+        }
         for peer in self.peers.values():
-            peer.trouble = None
+            peer.unreported = None
         return found
 
     def attend(self, peer: Peer) -> None:
         """Give it what it is ready for."""
-        kept = self._shelf.keep > 0
-        release = self._shelf.newest if kept else peer.due
+        kept = self._cache.keep > 0
+        snapshot = self._cache.newest if kept else peer.due
         is_free = self._rank == 0 and peer.is_ready and peer.offered is None
-        if is_free and release is not None and (not kept or peer.wants(release)):
-            peer.offer(release, kept, self._is_relayed(peer, release))
+        if is_free and snapshot is not None and (not kept or peer.wants(snapshot)):
+            peer.offer(snapshot, kept, self._is_relayed(peer, snapshot))
         peer.tell_batches()
         self.changed.notify()
 
@@ -112,22 +114,24 @@ class Audience:
         self.fail(Error("this publisher is closed"))
         await self.tasks.stop()
 
-    def _is_relayed(self, peer: Peer, release: Release) -> bool:
-        manifest, last = release.instalments[0]
+    def _is_relayed(self, peer: Peer, snapshot: Snapshot) -> bool:
+        manifest, last = snapshot.batches[0]
         if not peer.is_far or (last and manifest.nbytes < SMALLEST_RELAYED):
             return False
-        return peer.card.size > 1 or any(other is not peer and other.is_far for other in self.present())
+        return peer.contact.size > 1 or any(other is not peer and other.is_far for other in self.present())
 
-    def _route(self, peer: Peer, rank: int, query: Query) -> None:
-        self._chains = {push: each for push, each in self._chains.items() if push in self._shelf.releases}
-        if (release := peer.offered) is None or release.push != query.push:
+    def _route(self, peer: Peer, rank: int, route_request: RouteRequest) -> None:
+        self._chains = {push: each for push, each in self._chains.items() if push in self._cache.snapshots}
+        if (snapshot := peer.offered) is None or snapshot.push != route_request.push:
             assert peer.feed is not None
-            peer.feed.tell(Route(query.push, None, None, 0), peer.feed.peers[rank])
+            peer.feed.tell(Route(route_request.push, None, None, 0), peer.feed.peers[rank])
             return
-        if query.push not in self._chains:
-            self._chains[query.push] = Chains(release, self._shelf.keep > 0, self.present, self.changed)
-        if self._chains[query.push].add(peer, rank, query):
-            self.tasks.start(self._chains[query.push].form())
+        if route_request.push not in self._chains:
+            self._chains[route_request.push] = Chains(
+                snapshot, self._cache.keep > 0, self.present, self.changed
+            )
+        if self._chains[route_request.push].add(peer, rank, route_request):
+            self.tasks.start(self._chains[route_request.push].build())
 
     async def _hear_from_all(self) -> None:
         """One without a feed may be dead, or may hold something else than it last said."""
@@ -136,7 +140,7 @@ class Audience:
             return [peer for peer in self.present() if not peer.is_ready]
 
         latest = max((peer.lost_at for peer in silent()), default=0.0)
-        await self.changed.until(lambda: self.failure or not silent(), latest + PATIENCE - monotonic())
+        await self.changed.until(lambda: self.failure or not silent(), latest + GRACE - monotonic())
 
     async def _follow(self) -> None:
         watch = self._store.watch(self._prefix)
@@ -150,14 +154,14 @@ class Audience:
     def _note(self, key: str, value: bytes | None) -> None:
         if value is None and key in self.peers:
             self.peers.pop(key).vanished()
-            cancel(self._keepers.pop(key))
+            cancel(self._feed_tasks.pop(key))
         elif value is not None and key not in self.peers and self.failure is None:
-            card, size = Card.decoded(value), self._size
-            peer = self.peers[key] = Peer(card, self._shelf, self.attend, self._route)
-            name, ranks = f"feed {self._nonce} {card.nonce}", range(size, size + card.size)
-            self._keepers[key] = self.tasks.start(
+            contact, size = Contact.decoded(value), self._size
+            peer = self.peers[key] = Peer(contact, self._cache, self.attend, self._route)
+            name, ranks = f"feed {self._nonce} {contact.nonce}", range(size, size + contact.size)
+            self._feed_tasks[key] = self.tasks.start(
                 maintain(
-                    self._board, name, self._rank, ranks, ranks.stop, card, self._via, peer, self.changed
+                    self._topic, name, self._rank, ranks, ranks.stop, contact, self._via, peer, self.changed
                 )
             )
             self.changed.notify()

@@ -15,13 +15,13 @@ from pgcomm._runtime.work import Work, succeeded
 from pgcomm._sync import memory
 from pgcomm._sync.procedure import describe, settle
 from pgcomm._sync.weights.blocks import Blocks
-from pgcomm._sync.weights.board import Board, checked_group, short
 from pgcomm._sync.weights.broadcast import State
 from pgcomm._sync.weights.destination import Destination, Named
 from pgcomm._sync.weights.manifest import Manifest, decode
-from pgcomm._sync.weights.meter import Meter, Progress
-from pgcomm._sync.weights.presence import Presence
-from pgcomm._sync.weights.reception import Declined, News, Reception
+from pgcomm._sync.weights.progress import Progress, ProgressMeter
+from pgcomm._sync.weights.subscribing.reception import Declined, Reception, Report
+from pgcomm._sync.weights.subscribing.session import SubscriberSession
+from pgcomm._sync.weights.topic import Topic, checked_group, short
 from pgcomm.errors import GroupError
 
 
@@ -37,7 +37,7 @@ class _Arrays(Mapping[str, ArrayInfo]):
         self._entries = manifest.entries
 
     def __getitem__(self, name: str) -> ArrayInfo:
-        return ArrayInfo(*self._entries[name].form[:2])
+        return ArrayInfo(*self._entries[name].spec[:2])
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._entries)
@@ -91,14 +91,14 @@ class Update:
         subscription goes on, but `into` may hold a mix of old and new weights.
         """
         self._require_fresh()
-        meter = Meter(progress)
+        meter = ProgressMeter(progress)
         blocks = None if into is None else await Blocks("into", writable=True).add_all(into)
         step = self._begin(blocks, bool(strict), False, meter.wanted)
         while True:
-            news = await self._news(step, meter)
-            if news.over:
-                state = dict(news.arrived)
-                news.arrived.clear()
+            report = await self._report(step, meter)
+            if report.over:
+                state = dict(report.arrived)
+                report.arrived.clear()
                 return state
             step = self._reception.step()
 
@@ -106,7 +106,7 @@ class Update:
         step, over = self._begin(None, True, True, True), False
         try:
             while not over:
-                arrived, _, _, over, _ = await self._news(step, Meter(None))
+                arrived, _, _, over, _ = await self._report(step, ProgressMeter(None))
                 for name in list(arrived):
                     yield name, arrived.pop(name)  # the caller decides how long an array lives
                 step = None if over else self._reception.step()  # type: ignore[assignment]
@@ -120,7 +120,7 @@ class Update:
 
     def _begin(
         self, into: Blocks | None, strict: bool, one_by_one: bool, stepwise: bool
-    ) -> Coroutine[Any, Any, News]:
+    ) -> Coroutine[Any, Any, Report]:
         self._require_fresh()
         self._begun = True
         like = self._like
@@ -128,12 +128,12 @@ class Update:
             like = memory.inspect("like", like.original)  # for the stream that is current now
         return self._reception.begin(Destination(into, like, strict), one_by_one, stepwise)
 
-    async def _news(self, step: Coroutine[Any, Any, News], meter: Meter) -> News:
+    async def _report(self, step: Coroutine[Any, Any, Report], meter: ProgressMeter) -> Report:
         stepping = Task(step)
         try:
-            news = await stepping
-            meter.total = news.total
-            meter.tell(news.done)
+            report = await stepping
+            meter.total = report.total
+            meter.tell(report.done)
         except GeneratorExit:
             Task(self._reception.stop(Declined("it passed the update over")))
             raise
@@ -148,9 +148,9 @@ class Update:
                 raise
             _cancel_later()
             return last
-        if news.error is not None:
-            raise news.error
-        return news
+        if report.error is not None:
+            raise report.error
+        return report
 
 
 def _cancel_later() -> None:
@@ -168,8 +168,8 @@ def _cancel_later() -> None:
 class Subscription:
     """An asynchronous iterator of `Update`, with no deadline. `subscribe` makes it, and closing ends it."""
 
-    def __init__(self, presence: Presence, like: Array | None) -> None:
-        self._presence = presence
+    def __init__(self, session: SubscriberSession, like: Array | None) -> None:
+        self._session = session
         self._like = like
         self._latest: Reception | None = None
         self._undelivered: Update | None = None  # its caller was cancelled at the last moment
@@ -177,7 +177,7 @@ class Subscription:
     @property
     def id(self) -> str:
         """The name under which the publisher sees this subscriber."""
-        return self._presence.id
+        return self._session.id
 
     def __aiter__(self) -> "Subscription":
         return self
@@ -196,22 +196,22 @@ class Subscription:
 
     def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> Work[None]:
         self._undelivered = None
-        return Task(self._presence.close())
+        return Task(self._session.close())
 
     async def _prepare(self) -> None:
-        presence = self._presence
+        session = self._session
         if self._undelivered is not None:
             return
         if self._latest is not None:
             self._latest.passed_over = True
             await self._latest.stop(Declined("it passed the update over"))
             self._latest = None
-        if (found := await presence.next_offer()) is not None:
+        if (found := await session.next_offer()) is not None:
             number, offer, feed = found
             manifest = None if offer.manifest is None else await decode(offer.manifest)
-            presence.take_offer()
-            self._latest = Reception(presence, number, offer, feed)
-            self._undelivered = Update(presence.board.name, self._latest, manifest, self._like)
+            session.take_offer()
+            self._latest = Reception(session, number, offer, feed)
+            self._undelivered = Update(session.topic.name, self._latest, manifest, self._like)
 
 
 def subscribe(
@@ -236,13 +236,13 @@ def subscribe(
     `like` (default: NumPy). `timeout` bounds the wait for the daemon, and for a publisher that stalls during
     a push. Cancelling leaves nothing open.
     """
-    board = Board.checked(url, job, name, token, timeout, liveness)
+    topic = Topic.checked(url, job, name, token, timeout, liveness)
     made_up = f"{socket.gethostname()[:40]}-{os.getpid()}-{os.urandom(2).hex()}"
-    presence = Presence(board, made_up if id is None else short(id, "id"), checked_group(group))
+    session = SubscriberSession(topic, made_up if id is None else short(id, "id"), checked_group(group))
     model = None if like is None else memory.inspect("like", like).new((0,))
 
     async def open_subscription() -> Subscription:
-        await presence.open()
-        return Subscription(presence, model)
+        await session.open()
+        return Subscription(session, model)
 
     return Opening(open_subscription())
