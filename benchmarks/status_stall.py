@@ -26,7 +26,7 @@ ROUTES = ("/healthz", "/status", "/status?job=big", "/metrics")
 ROUNDS = 5
 
 
-def ping(address, longest):
+def ping(address, longest, pause=0.001):
     with socket.create_connection(address) as connection:
         connection.sendall(PREAMBLE + encode(1, m.Hello("bystander", os.urandom(16))))
         time.sleep(0.5)
@@ -36,7 +36,7 @@ def ping(address, longest):
             connection.sendall(encode(2, m.Heartbeat()))
             connection.recv(4096)
             longest.value = max(longest.value, time.perf_counter() - began)
-            time.sleep(0.001)
+            time.sleep(pause)
 
 
 def measure(daemon, route, longest):
