@@ -4,7 +4,7 @@
 
 ring: an all-reduce of 8 bytes on two ranks, in turns on a group that records and on one that does not.
 daemon: 10,000 connections that report as real ranks do, with one rank of each group late. The daemon's CPU is
-taken over the time in which every group gets its verdict. Then a launcher for each 8 ranks stops its job.
+taken over 30 s, after which the verdicts are counted. Then a launcher for each 8 ranks stops its job.
 verdict: real jobs with steps of 20 ms, and whom the status names, looked at five times a second.
 """
 
@@ -153,7 +153,7 @@ async def load(daemon, meter, size, seconds):
     elapsed, used, longest = meter.read()
     groups = [job["groups"][0] for job in (await asyncio.to_thread(status, daemon))["jobs"] if job["groups"]]
     named = sum([each["rank"] for each in group["stragglers"]] == [slow] for group in groups)
-    row = f"| {len(jobs):,} of {size:,} | {used / elapsed:.1%} | {longest * 1e3:.0f} ms | {named} in {seconds} s |"
+    row = f"| {len(jobs):,} of {size:,} | {used / elapsed:.1%} | {longest * 1e3:.0f} ms | {named} |"
     for task in tasks:
         task.cancel()
 

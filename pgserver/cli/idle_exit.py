@@ -38,11 +38,14 @@ class IdleExit(Service):
 
     async def _watch(self) -> None:
         # Counted in pauses, not by the clock, so that a stall of the daemon itself does not end it.
-        left, requests = FIRST_CLIENT_TIMEOUT, 0
+        left, requests, had_job = FIRST_CLIENT_TIMEOUT, 0, False
         while left > 0:
             await asyncio.sleep(PAUSE)
             earlier, requests = requests, self.server.counters.requests.total()
             used = requests > earlier or (requests and self.server.connections)
-            left = GRACE if used else left - PAUSE
+            had_job = had_job or any(
+                self.server.daemon.jobs
+            )  # `pgcomm status` may come first, and names none
+            left = GRACE if used and had_job else left - PAUSE
         signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])  # a private daemon has it blocked
         signal.raise_signal(signal.SIGTERM)

@@ -4,7 +4,7 @@ The members are told which rank went first, since they have to go on without it.
 that was, and when a job is stopped from outside, it is nobody's.
 """
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
 from pgproto import messages as m
@@ -13,7 +13,7 @@ from pgproto.schema import Ranks
 from pgproto.text import duration, name_ranks, parse_ranges, printable, ranges
 from pgserver.core import cohorts, verdicts
 from pgserver.core.cohorts import Cohort, State
-from pgserver.core.generation import LEFT, Generation
+from pgserver.core.generation import DIED, LEFT, Generation
 from pgserver.core.group import Group
 from pgserver.core.member import ENTRY_WEIGHT, Member
 from pgserver.core.pacing import Straggler
@@ -47,17 +47,16 @@ class Ending:
         return sum(ENTRY_WEIGHT + len(text) for text in texts)
 
 
-def hear_launcher(notice: m.Stop, members: Iterable[tuple[Group, Member]], now: float) -> set[Group]:
-    """Returns the groups of the ranks whose exits it tells of."""
+def hear_launcher(notice: m.Stop, on_its_host: Mapping[Member, Group], now: float) -> set[Group]:
+    """Returns the groups whose last ending it has told more of."""
     by_pid: dict[int, list[tuple[Group, Member]]] = {}
-    for group, member in members:
-        if member.join.endpoint.host == notice.host:
-            by_pid.setdefault(member.join.endpoint.pid, []).append((group, member))
-    for group, member in (each for pid in set(notice.stopping) for each in by_pid.get(pid, ())):
+    for member, group in on_its_host.items():
+        by_pid.setdefault(member.join.endpoint.pid, []).append((group, member))
+    changed, reason, stopping = set(), printable(notice.reason, 200), set(notice.stopping)
+    for group, member in (each for pid in stopping for each in by_pid.get(pid, ())):
         member.stopping = True
         if member in group.seated and group.live is not None and group.live.stop is None:
-            group.live.stop = _stopped(group.live, printable(notice.reason, 200), now)
-    changed = set()
+            group.live.stop = _stopped(group.live, reason, now)
     for exit in notice.exits:
         for group, member in by_pid.pop(exit.pid, ()):
             if member.session.connected:  # containers can share a host name and pids
@@ -65,10 +64,23 @@ def hear_launcher(notice: m.Stop, members: Iterable[tuple[Group, Member]], now: 
             member.exited, how = True, printable(exit.how, 200)
             group.expel(member, how)
             generation, rank = group.generation, member.rank or 0
-            if generation is not None and rank in generation.gone and generation.members[rank] is member:
-                generation.gone[rank] = how  # which says more than that it died
-                changed.add(group)
+            if (
+                generation is None
+                or generation.gone.get(rank) != DIED
+                or generation.members[rank] is not member
+            ):
+                continue
+            generation.gone[rank] = how
+            if exit.pid in stopping and _ended_by_death_of(generation, rank):
+                generation.record = _stopped(generation, reason, now)
+            changed.add(group)
     return changed
+
+
+def _ended_by_death_of(generation: Generation, rank: int) -> bool:
+    """A scheduler signals all of a job's processes, so a rank may be missed before its launcher speaks."""
+    record = generation.record
+    return record is not None and (record.cause, record.ranks, record.text) == (Cause.PEER, str(rank), None)
 
 
 def for_the_record(generation: Generation, now: float) -> m.Ended:

@@ -23,7 +23,7 @@ from pgserver.core.store import Store
 
 # How long a verdict waits for the ranks' reports, and for ranks that are late to a mismatch.
 REPORT_TIMEOUT = 0.25
-LEFT = "left the group"
+LEFT, DIED = "left the group", "died"
 KEPT_CLOSED_LANES = 1024
 LONGEST_LANE = 2**14  # of those that are remembered as closed
 LONGEST_TEXT = 2**15  # of a fault, since it goes to every member and is kept with the job

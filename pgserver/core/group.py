@@ -17,7 +17,7 @@ from pgserver.core.agenda import Agenda
 from pgserver.core.challenge import GRACE, Challenge
 from pgserver.core.clock import Alarms
 from pgserver.core.cohorts import is_waiting
-from pgserver.core.generation import Generation
+from pgserver.core.generation import DIED, Generation
 from pgserver.core.member import Member
 from pgserver.core.probes import Probes
 from pgserver.core.refusal import refusal
@@ -380,7 +380,7 @@ class Group:
     def found_gone(self, listener: bytes) -> None:
         """A peer found the listener closed. With the daemon's connection closed too, that is death."""
         if member := self._probes.suspects.get(listener):
-            self.expel(member, "died")
+            self.expel(member, DIED)
 
 
 def _sizes(join: m.Join) -> str:

@@ -27,6 +27,7 @@ from pgserver.core.watches import JobWatchers
 log = logging.getLogger("pgserver")
 
 KEPT_ENDINGS = 32
+REVISE_EVERY = 0.25  # an ending, while a thousand launchers each say what became of their ranks
 
 STORE_REQUESTS = frozenset(typing.get_args(m.StoreRequest))
 
@@ -47,6 +48,8 @@ class Job:
         self.groups: dict[str, Group] = {}
         self.members: dict[Session, tuple[Group, Member]] = {}
         self.endings: deque[Ending] = deque()
+        self._by_host: dict[str, dict[Member, Group]] = {}  # the same members
+        self._to_revise: dict[Group, Generation | None] = {}
         self._context = context
         self._clock = context.clock
         self._journal = self.agenda.journal
@@ -120,8 +123,10 @@ class Job:
         return generation.pacing.note(member, message, self._context.live_groups, self._context.live_ranks)
 
     def _stop(self, request: Request, message: m.Stop) -> m.Ok:
-        for group in endings.hear_launcher(message, self.members.values(), self._clock.now):
-            self._note_fates(group, group.generation)
+        for group in endings.hear_launcher(message, self._by_host.get(message.host, {}), self._clock.now):
+            if not self._to_revise:
+                self.agenda.timers.after(REVISE_EVERY, self._revise_endings)
+            self._to_revise[group] = group.generation
         return m.Ok()
 
     def store_for(self, request: Request, scope: m.Scope | None) -> Store:
@@ -181,6 +186,7 @@ class Job:
 
     def add_member(self, group: Group, member: Member) -> None:
         self.members[member.session] = group, member
+        self._by_host.setdefault(member.join.endpoint.host, {})[member] = group
         member.hold()
 
     def add_ending(self, ending: Ending) -> None:
@@ -303,9 +309,15 @@ class Job:
         wanted = group.name, generation.number
         return next((each for each in self.endings if (each.group, each.reason.generation) == wanted), None)
 
-    def _note_fates(self, group: Group, generation: Generation | None) -> None:
+    def _revise_endings(self) -> None:
+        while self._to_revise:
+            self._revise_ending(*self._to_revise.popitem())
+
+    def _revise_ending(self, group: Group, generation: Generation | None) -> None:
+        """With what has become known of its ranks since."""
         if generation is not None and generation.gone and (ending := self._ending_of(group, generation)):
             self.quota.reports -= ending.weight()
+            ending.reason = generation.record or ending.reason
             ending.fates = [
                 Fate(each.state.value, each.fate, Ranks(ranges(each.ranks)))
                 for each in endings.fates(generation)
@@ -319,12 +331,16 @@ class Job:
         self._journal.put(("seat", self.name, group.name, member.rank), record)
 
     def _forget_seats(self, group: Group, generation: Generation | None) -> None:
-        self._note_fates(group, generation)
+        self._revise_ending(group, generation)
         for rank, member in enumerate([] if generation is None else generation.members):
             member.release()
             self._journal.put(("seat", self.name, group.name, rank), None)
 
     def _forget_member(self, member: Member) -> None:
+        host = member.join.endpoint.host
+        del self._by_host[host][member]
+        if not self._by_host[host]:
+            del self._by_host[host]
         member.release()
         if member.fate is not None:
             self._journal.put(("fate", member.session.id), None)

@@ -67,6 +67,50 @@ def test_a_launcher_s_stop_blames_nobody_and_keeps_who_held_it_up(world, held_up
         world.restart(after=100)
 
 
+def test_a_rank_that_a_scheduler_s_signal_reached_before_its_launcher_is_not_blamed(world):
+    members, launcher = world.group(3), world.client()
+    wait_in(members[::2], WAIT)
+    die(members[0], members[2])
+    launcher.value(SIGTERM)
+    for member in members[1:]:
+        member.disconnect()
+    launcher.value(dataclasses.replace(SIGTERM, exits=EXITS))
+    world.restart()
+    (ending,) = look(world)["endings"]
+    assert (ending["cause"], ending["ranks"]) == ("stopped", "1")
+    assert fates(ending) == [("0-2", "stopped", "was killed by SIGTERM")]
+
+
+@pytest.mark.parametrize("how", ["was silent for 60 s", "raised OSError"])
+def test_a_rank_that_had_failed_stays_blamed_when_a_signal_then_ends_it(world, how):
+    members, launcher = world.group(3), world.client()
+    if how.startswith("raised"):
+        members[1].ask(m.Fault(0, "peer", how))
+    for _ in range(7):
+        world.wait(10)
+        for member in [launcher, *(members if how.startswith("raised") else members[::2])]:
+            member.notify(m.Heartbeat())
+    launcher.value(SIGTERM)
+    for member in [each for each in members if each.link]:
+        die(member, members[2])
+    launcher.value(dataclasses.replace(SIGTERM, exits=EXITS))
+    world.wait(1)
+    (ending,) = look(world)["endings"]
+    assert ending["cause"] == "peer" and ending["message"].startswith(f"rank 1 (host, pid 1) {how}")
+
+
+def test_exits_that_are_told_after_the_deaths_reach_the_ending(world):
+    members, launcher = world.group(2), world.client()
+    die(members[0], members[1])
+    members[1].ask(m.Goodbye("raised PeerError"))
+    launcher.value(m.Stop("host", "why", [], [m.Exit(0, "was killed by SIGKILL")]))
+    world.wait(1)
+    assert fates(look(world)["endings"][0]) == [
+        ("0", "dead", "was killed by SIGKILL"),
+        ("1", "failed", "raised PeerError"),
+    ]
+
+
 def test_ranks_that_heed_the_stop_and_leave_were_stopped_too(world):
     members = world.group(3)
     world.client().value(SIGTERM)
@@ -132,7 +176,7 @@ def test_a_crash_is_still_blamed_when_the_launcher_then_stops_the_rest(world):
     launcher.value(notice)
     for member in members:
         member.disconnect()
-    launcher.value(dataclasses.replace(notice, exits=[m.Exit(1, "was killed by SIGSEGV"), *EXITS[::2]]))
+    launcher.value(m.Stop("host", notice.reason, [], [m.Exit(1, "was killed by SIGSEGV"), *EXITS[::2]]))
     (ending,) = look(world)["endings"]
     assert (ending["cause"], ending["message"]) == ("peer", "rank 1 (host, pid 1) was killed by SIGSEGV")
     assert fates(ending) == [

@@ -6,6 +6,7 @@ import os
 import re
 import signal
 import socket
+import subprocess
 import sys
 
 import pytest
@@ -63,6 +64,20 @@ def test_a_job_that_is_held_up_and_then_stopped(daemon, job):
     assert re.search(r"ranks 0,2 had waited \S+ s in all_reduce #3 for rank 1 \(", shown)
 
 
+def test_a_signal_that_reaches_a_rank_before_its_launcher_blames_nobody(daemon, job):
+    with launched(daemon.url, job, 2) as launcher:
+        first = described(daemon, job)["groups"][0]["ranks"][0]["pid"]
+        launcher.send_signal(signal.SIGSTOP)
+        launcher.send_signal(signal.SIGTERM)
+        os.kill(first, signal.SIGTERM)
+        try:
+            wait_until(lambda: described(daemon, job)["endings"], "its peer has missed it")
+        finally:
+            launcher.send_signal(signal.SIGCONT)
+        launcher.finish()
+    wait_until(lambda: described(daemon, job)["endings"][0]["cause"] == "stopped", "the launcher is heard")
+
+
 def test_a_whole_run_is_traced_though_a_rank_is_killed(tmp_path):
     path, temporary = tmp_path / "trace.json", tmp_path / "temporary"
     temporary.mkdir()
@@ -107,6 +122,13 @@ def test_a_whole_run_is_longer_than_the_ring_and_has_messages_and_overlaps(tmp_p
 def test_a_trace_file_that_cannot_be_written_is_refused_before_the_run(tmp_path):
     result = run(*PGCOMM, "run", "-n", 1, "--trace", tmp_path / "absent/trace.json", STEPS, status=1)
     assert "No such file or directory" in result.stderr and result.stdout == ""
+
+
+def test_a_look_at_a_private_daemon_before_its_first_rank_has_come_does_not_end_it():
+    with Daemon("--exit-when-unused") as daemon:
+        run(*PGCOMM, "status", "--url", daemon.url, "--timeout", 60)
+        with pytest.raises(subprocess.TimeoutExpired):
+            daemon.process.wait(1)
 
 
 @pytest.fixture

@@ -95,7 +95,7 @@ class _Supervisor:
         job.cancel()
         await asyncio.wait([job])
         number = self._interrupted.result() if self._interrupted.done() else signal.SIGTERM
-        await self._stop_ranks(number, self._why_it_stops(job))
+        await self._stop_ranks(number, job)
         await self._stop([self._daemon] if self._daemon else [], signal.SIGKILL)  # it heeds no other
         if self._tracing is not None:
             ranks = [*self._replaced, *self._ranks.values()]
@@ -197,26 +197,29 @@ class _Supervisor:
             reads_stdin=rank == 0,
         )
 
-    def _why_it_stops(self, job: asyncio.Task[Process | None]) -> str:
-        launcher = f"its launcher on {socket.gethostname()}"
-        if self._interrupted.done():
-            return f"{launcher} got {signal.Signals(self._interrupted.result()).name}"
-        cause = None if job.cancelled() or job.exception() else job.result()
-        return f"{launcher} {'failed' if cause is None else f'saw that {describe_exit(cause)}'}"
-
-    async def _stop_ranks(self, number: int, reason: str) -> None:
+    async def _stop_ranks(self, number: int, job: asyncio.Task[Process | None]) -> None:
         """The daemon hears of it first, or it would blame whichever rank went first."""
-        # A scheduler may have sent the ranks the same signal a moment before.
-        in_this_stop = (None, -number) if self._interrupted.done() else (None,)
-        ranks = sorted(self._ranks.values(), key=lambda each: each.exit_time)
-        stopping = [each.pid for each in ranks if each.pid and each.return_code in in_this_stop]
-        notice = m.Stop(socket.gethostname(), reason, stopping)
-        if stopping:
-            await self._tell_daemon(notice)
-        await self._stop(self._ranks.values(), number)
-        notice.exits = [m.Exit(each.pid, how_it_exited(each)) for each in ranks if each.pid and each.failed]
-        if notice.exits:
-            await self._tell_daemon(notice)
+        ranks = self._ranks.values()
+        if running := [each for each in ranks if not each.exited.done()]:
+            await self._tell_daemon(self._notice(job, running, []))
+        await self._stop(ranks, number)
+        if failed := sorted((each for each in ranks if each.failed), key=lambda each: each.exit_time):
+            await self._tell_daemon(self._notice(job, [], failed))
+
+    def _notice(
+        self, job: asyncio.Task[Process | None], stopping: list[Process], failed: list[Process]
+    ) -> m.Stop:
+        if self._interrupted.done():
+            number = self._interrupted.result()
+            why = f"got {signal.Signals(number).name}"
+            # Even if it reached them first, as a scheduler's may.
+            stopping = stopping + [each for each in self._ranks.values() if each.return_code == -number]
+        else:
+            cause = None if job.cancelled() or job.exception() else job.result()
+            why = "failed" if cause is None else f"saw that {describe_exit(cause)}"
+        host, pids = socket.gethostname(), [each.pid for each in stopping if each.pid]
+        exits = [m.Exit(each.pid, how_it_exited(each)) for each in failed if each.pid]
+        return m.Stop(host, f"its launcher on {host} {why}", pids, exits)
 
     async def _tell_daemon(self, notice: m.Stop) -> None:
         """Unless it is the private one, which goes too. The ranks' grace matters more than its answer."""
