@@ -4,7 +4,7 @@
 
 ring: an all-reduce of 8 bytes on two ranks, in turns on a group that records and on one that does not.
 daemon: 10,000 connections that report as real ranks do, with one rank of each group late. The daemon's CPU is
-taken over 30 s, after which the verdicts are counted. Then a launcher for each 8 ranks stops its job.
+taken over 25 s, after which the verdicts are counted. Then a launcher for each 8 ranks stops its job.
 verdict: real jobs with steps of 20 ms, and whom the status names, looked at five times a second.
 """
 
@@ -72,7 +72,7 @@ def ring_rank(url, rank):
 
 
 def ring():
-    with Daemon() as daemon:
+    with Daemon("--log-level", "error") as daemon:
         ranks = [PROCESSES.Process(target=ring_rank, args=(daemon.url, rank)) for rank in range(2)]
         for rank in ranks:
             rank.start()
@@ -133,7 +133,7 @@ class Meter(contextlib.ExitStack):
         return sum(self._process.cpu_times()[:2])
 
 
-async def load(daemon, meter, size, seconds):
+async def load(daemon, meter, size):
     steps, slow = Simulation(2).steps(2000, late({1: 0.003})), size - 1
     waits = [[dataclasses.replace(steps.waits(role)[0], ranks=f"0-{slow}")] for role in (0, 1)]
     jobs = [f"job-{number}" for number in range(RANKS // size)]
@@ -149,7 +149,7 @@ async def load(daemon, meter, size, seconds):
     tasks = [
         asyncio.create_task(each.keep_pace(rank, paces[rank == slow])) for (_, rank), each in clients.items()
     ]
-    await asyncio.sleep(seconds)
+    await asyncio.sleep(25)
     elapsed, used, longest = meter.read()
     groups = [job["groups"][0] for job in (await asyncio.to_thread(status, daemon))["jobs"] if job["groups"]]
     named = sum([each["rank"] for each in group["stragglers"]] == [slow] for group in groups)
@@ -181,7 +181,7 @@ def daemon():
     )
     for size in (RANKS, 16):
         with Daemon("--log-level", "error") as server, Meter(server) as meter:
-            uvloop.run(load(server, meter, size, 30))
+            uvloop.run(load(server, meter, size))
 
 
 JOBS = {

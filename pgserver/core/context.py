@@ -8,6 +8,7 @@ from pgserver.core.agenda import Agendas
 from pgserver.core.clock import Clock
 from pgserver.core.counters import Counters
 from pgserver.core.limits import Limits
+from pgserver.core.pacing import Load
 from pgserver.core.quota import Disk, Memory
 
 
@@ -22,9 +23,7 @@ class Context:
     disk: Disk = field(default_factory=Disk)
     serials: "itertools.count[int]" = field(default_factory=itertools.count)
     """Numbers that rise, across restarts too."""
-    # Of the generations that have not ended.
-    live_groups: int = 0
-    live_ranks: int = 0
+    load: Load = field(default_factory=Load)
 
     def new_secret(self) -> bytes:
         return hmac.digest(self.seed, b"%d" % next(self.serials), "sha256")

@@ -120,7 +120,7 @@ class Job:
 
     def _pace(self, request: Request, message: m.Pace) -> m.Paced:
         member, generation = self._in_generation(request, message.generation)
-        return generation.pacing.note(member, message, self._context.live_groups, self._context.live_ranks)
+        return generation.pacing.note(member, message, self._context.load)
 
     def _stop(self, request: Request, message: m.Stop) -> m.Ok:
         for group in endings.hear_launcher(message, self._by_host.get(message.host, {}), self._clock.now):
@@ -302,8 +302,8 @@ class Job:
                 self._forget_seats(group, group.generation)
 
     def _count_live(self, generation: Generation, sign: int) -> None:
-        self._context.live_groups += sign
-        self._context.live_ranks += sign * len(generation.members)
+        self._context.load.groups += sign
+        self._context.load.ranks += sign * len(generation.members)
 
     def _ending_of(self, group: Group, generation: Generation) -> Ending | None:
         wanted = group.name, generation.number

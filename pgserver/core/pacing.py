@@ -13,11 +13,11 @@ from pgproto import messages as m
 from pgproto.limits import MOST_WAITS_LANES
 from pgproto.text import parse_ranges, printable
 from pgserver.core import stragglers
-from pgserver.core.clock import Timers
+from pgserver.core.clock import Timer, Timers
 from pgserver.core.member import Member, inquire
 
 PACES_PER_SECOND = 500  # for the whole daemon; a mix of large and small groups may take twice that
-LOOKS_PER_SECOND = 20
+LOOKS_PER_SECOND = 10
 SHORTEST_INTERVAL = 0.5
 LOOK_EVERY = 2.0  # and more often at first, so that a short job has a verdict too
 WHOLE_GROUP = 16  # up to this size every rank is a suspect
@@ -38,32 +38,50 @@ class Straggler:
     message: str
 
 
+@dataclass(slots=True)
+class Load:
+    """What all of a daemon's live generations have to share."""
+
+    groups: int = 0
+    ranks: int = 0
+    next_look: float = 0.0  # the first time for which none is booked
+
+
 class Pacing:
     def __init__(self, clock: Timers, members: list[Member]) -> None:
         self.stragglers: list[Straggler] = []
         self.interval = SHORTEST_INTERVAL  # that the ranks were last given
         self.active: float | None = None  # when an operation last ended; None if the ranks do not say
         self._closed = False
+        self._booked: Timer | None = None
         self._clock = clock
         self._members = members
         self._findings: list[stragglers.Finding] = []
         self._started, self._looked, self._look_at = clock.now, 0.0, clock.now + SHORTEST_INTERVAL
 
-    def note(self, member: Member, pace: m.Pace, groups: int, ranks: int) -> m.Paced:
-        """`groups` and `ranks` are the whole daemon's."""
-        now = self._clock.now
+    def note(self, member: Member, pace: m.Pace, load: Load) -> m.Paced:
+        now, size = self._clock.now, len(self._members)
         member.waiting_share, member.starved_share = min(1.0, pace.waiting), min(1.0, pace.starved)
         self.active = max(self.active or 0.0, now - pace.idle)
-        self.interval = max(SHORTEST_INTERVAL, min(len(self._members) * groups, ranks) / PACES_PER_SECOND)
-        if now >= self._look_at and self.active > self._looked and len(self._members) > 1:
-            pause = max(min(LOOK_EVERY, (now - self._started) / 8), groups / LOOKS_PER_SECOND)
-            self._looked, self._look_at = now, now + max(pause, SHORTEST_INTERVAL / 2)
-            self._look()
+        self.interval = max(SHORTEST_INTERVAL, min(size * load.groups, load.ranks) / PACES_PER_SECOND)
+        if now >= self._look_at and self.active > self._looked and size > 1:
+            self._book_look(load)
         return m.Paced(now, self.interval)
 
     def close(self) -> None:
         """The generation has ended, and its verdict with it."""
         self._closed = True
+        if self._booked is not None:
+            self._booked.cancel()
+
+    def _book_look(self, load: Load) -> None:
+        now, one_each = self._clock.now, load.groups / LOOKS_PER_SECOND
+        when = max(now, load.next_look)
+        if when - now > one_each:  # generations that have ended since had booked them
+            return
+        pause = max(min(LOOK_EVERY, (now - self._started) / 8), one_each, SHORTEST_INTERVAL / 2)
+        self._looked, self._look_at, load.next_look = now, when + pause, when + 1 / LOOKS_PER_SECOND
+        self._booked = self._clock.at(when, self._look)
 
     def _look(self) -> None:
         suspects, waits = self._suspects(), dict[int, list[m.Waits]]()

@@ -196,6 +196,7 @@ def report_for(world, members, job, seconds=2):
     for _ in range(2):
         world.wait(seconds)
         paced = [member.ask(job.pace(rank)) for rank, member in enumerate(members)]
+    world.wait(0)
     return paced[0]
 
 
@@ -249,3 +250,19 @@ def test_a_large_group_is_judged_by_asking_a_few(mesh):
     assert asked <= 2 * (pacing.MOST_SUSPECTS + pacing.MOST_PEERS)
     assert paced.interval == 400 / pacing.PACES_PER_SECOND
     assert [each["rank"] for each in job_status(world)["groups"][0]["stragglers"]] == [277]
+
+
+def test_groups_that_start_together_take_turns_to_be_looked_at():
+    world, job = World(), Simulation(2).steps(100, late({1: 0.003}))
+    groups = [world.group(2, job=f"job-{number}") for number in range(5)]
+    world.wait(1)
+
+    def looked_at():
+        return sum(members[0].last(m.Inquire) is not None for members in groups)
+
+    for members in groups:
+        members[0].ask(job.pace(0))
+    world.wait(0.01)
+    for turn in range(5):
+        assert looked_at() == turn + 1
+        world.wait(1 / pacing.LOOKS_PER_SECOND)
