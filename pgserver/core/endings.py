@@ -92,8 +92,8 @@ def for_the_record(generation: Generation, now: float) -> m.Ended:
         ending.cause == Cause.FINISHED or (ending.cause == Cause.PEER and blamed[0].stopping)
     ):
         return generation.stop
-    others = generation.present()
-    if ending.cause == Cause.PEER and blamed[0].fate and not blamed[0].exited and _all_lost(others, now):
+    unexplained = ending.cause == Cause.PEER and blamed[0].fate and not blamed[0].exited
+    if unexplained and (len(members) == 1 or _all_lost(generation.present(), now)):
         return vanished(generation)
     return ending
 

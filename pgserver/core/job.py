@@ -9,7 +9,7 @@ from collections.abc import Callable
 from pgproto import messages as m
 from pgproto.errors import Code
 from pgproto.schema import Ranks
-from pgproto.text import printable, ranges
+from pgproto.text import one_line, ranges
 from pgserver.core import endings
 from pgserver.core.agenda import Steps
 from pgserver.core.clock import Timer
@@ -291,7 +291,7 @@ class Job:
         log.log(
             logging.WARNING if reason.ranks or reason.ends else logging.INFO,
             "job %r, group %r: generation %d ended: %s",
-            *(self.name, group.name, generation.number, printable(reason.message)),
+            *(self.name, group.name, generation.number, one_line(reason.message)),
         )
 
     def group_empty(self, group: Group) -> None:

@@ -151,10 +151,11 @@ def test_ranks_that_were_only_cut_off_go_on(world):
     assert (job["groups"][0]["state"], job["endings"]) == ("live", [])
 
 
-def test_a_job_that_is_started_again_does_not_blame_its_last_run(world):
-    for member in world.group(2):
+@pytest.mark.parametrize("size", [1, 2])
+def test_a_job_that_is_started_again_does_not_blame_its_last_run(world, size):
+    for member in world.group(size):
         member.disconnect()
-    joins = [world.client().join(rank, 2) for rank in range(2)]
+    joins = [world.client().join(rank, size) for rank in range(size)]
     world.wait(3)
     assert all(isinstance(join.reply, m.Formed) for join in joins)
     assert [(each["cause"], each["ranks"]) for each in look(world)["endings"]] == [("stopped", "")]
