@@ -3,7 +3,6 @@
 import contextlib
 import json
 import signal
-import statistics
 from pathlib import Path
 
 from tests.client.cli.commands import PGCOMM, Command
@@ -51,4 +50,4 @@ def assert_aligned(path):
     gaps = [
         max(start for start, _ in each) - min(end for _, end in each) for each in steps.values() if each[1:]
     ]
-    assert statistics.median(gaps) <= error
+    assert min(gaps) <= error

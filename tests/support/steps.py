@@ -114,6 +114,14 @@ def _spin(seconds):
         pass
 
 
+def _fall_behind(g):
+    """It starts only once all the others wait, and is slower the longer they took to get there."""
+    began = time.monotonic()
+    for _ in range(g.size - 1):
+        g.store.pop("waiting")
+    time.sleep(STEP + min(0.5, 3 * (time.monotonic() - began)))
+
+
 def _by_rank(text):
     rank, _, value = text.partition("=")
     return {int(rank): float(value)}
@@ -124,6 +132,7 @@ def main():
     add = parser.add_argument
     add("--steps", type=int, default=10**9)
     add("--late", type=_by_rank, default={}, metavar="RANK=SECONDS")
+    add("--last", type=int, metavar="RANK", help="is a straggler however busy the machine is")
     add("--hang", type=_by_rank, default={}, metavar="RANK=STEP")
     add("--die", type=_by_rank, default={}, metavar="RANK=STEP")
     add("--pair", action="store_true", help="the last two ranks meet in a subgroup first")
@@ -132,14 +141,20 @@ def main():
     with pgcomm.blocking.join() as g:
         pair = g.subgroup([g.size - 2, g.size - 1]) if args.pair and g.rank >= g.size - 2 else None
         for step in range(args.steps):
-            (_spin if args.spin else time.sleep)(late(args.late)(g.rank))
+            if args.last is None:
+                (_spin if args.spin else time.sleep)(late(args.late)(g.rank))
+            elif args.last == g.rank:
+                _fall_behind(g)
             if args.die.get(g.rank) == step:
                 os.kill(os.getpid(), signal.SIGKILL)
             if args.hang.get(g.rank) == step:
                 time.sleep(600)
-            if pair is not None:
-                pair.all_reduce(np.ones(2))
-            g.all_reduce(np.ones(4))
+            first = (pair or g).all_reduce(np.ones(2 if pair else 4), wait=False)
+            if args.last not in (None, g.rank):
+                g.store.push("waiting", b"")
+            first.wait()
+            if pair:
+                g.all_reduce(np.ones(4))
             if step == 1 and g.rank == 0:
                 print("under way", flush=True)
 

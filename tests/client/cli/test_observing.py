@@ -24,7 +24,7 @@ def described(daemon, job):
 
 
 def test_the_slow_rank_is_named_and_not_the_one_that_waits_for_it(job, tmp_path):
-    with Daemon() as daemon, launched(daemon.url, job, 4, "--late", "3=0.01", "--pair") as launcher:
+    with Daemon() as daemon, launched(daemon.url, job, 4, "--last", 3, "--pair") as launcher:
         named = []
 
         def has_verdict():
@@ -45,10 +45,10 @@ def test_the_slow_rank_is_named_and_not_the_one_that_waits_for_it(job, tmp_path)
         assert all(each["args"]["site"].startswith(f"{STEPS}:") for each in operations[0])
         assert "no such rank that runs" in run(*trace, "--ranks", 9, status=1).stderr
 
-        wait_until(lambda: described(daemon, job)["groups"][0]["stragglers"], "there is a verdict")
         launcher.send_signal(signal.SIGTERM)
         launcher.finish()
-        assert {each["rank"] for each in described(daemon, job)["endings"][0]["stragglers"]} <= {3}
+        wait_until(lambda: described(daemon, job)["endings"], "it has ended")
+        assert [each["rank"] for each in described(daemon, job)["endings"][0]["stragglers"]] == [3]
         assert "pgcomm run --trace" in run(*trace, status=1).stderr
 
 

@@ -53,9 +53,7 @@ def test_over_tls_with_ranks_on_hosts_whose_clocks_differ(tmp_path):
         for node in (1, 0):
             host = [*network.prefix(1 + node), "unshare", "--time", "--monotonic", 10_000 * (1 + node)]
             place = "--nodes", 2, "--node-rank", node
-            job = launched(
-                url, "train", 2, "--late", "2=0.01", flags=place, prefix=host, env=env, wait=not node
-            )
+            job = launched(url, "train", 2, "--last", 2, flags=place, prefix=host, env=env, wait=not node)
             stack.enter_context(job)
 
         browser = tmp_path / "browser"
@@ -74,12 +72,10 @@ def test_over_tls_with_ranks_on_hosts_whose_clocks_differ(tmp_path):
             "trace",
             "--url",
             url,
-            "--job",
-            "train",
+            "--job=train",
+            "--timeout=60",
             "-o",
             path,
-            "--timeout",
-            60,
         ]
         wait_until(lambda: "of 4 ranks" in run(*trace, env=env).stderr, "all ranks answer")
         assert_aligned(path)
@@ -93,7 +89,7 @@ def test_behind_a_proxy_through_a_takeover(page, tmp_path):
         daemons = stack.enter_context(Daemons(etcd, new_prefix()))
         first = daemons.active()
         address = stack.enter_context(reverse_proxy(tmp_path, daemons))
-        with launched(daemons.url, "train", 2, "--late", "1=0.01"):
+        with launched(daemons.url, "train", 2, "--last", 1):
             page.goto(address)
             expect_straggler(page, 1)
 

@@ -6,8 +6,8 @@ const RECENT_SECONDS = 3600; // for how long a failure stays on top
 const STEADY_SECONDS = 300; // and a job that was in trouble keeps its place
 const FAILED_STATES = ["dead", "blamed", "silent", "disconnected"];
 const FAILURES = ["peer", "mismatch", "timeout", "transport"];
-const [FAILING, HELD_UP, WELL, OVER] = [0, 1, 2, 3];
-const LEVELS = { failing: FAILING, "held-up": HELD_UP, slow: HELD_UP, idle: WELL, well: WELL, over: OVER };
+const [FAILING, HELD_UP, SLOW, WELL, OVER] = [0, 1, 2, 3, 4];
+const LEVELS = { failing: FAILING, "held-up": HELD_UP, slow: SLOW, idle: WELL, well: WELL, over: OVER };
 
 export function isHeldUp(group) {
   return group.cohorts.some(

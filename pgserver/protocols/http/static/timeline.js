@@ -55,7 +55,8 @@ function drawRows(element, group, ranks, answer, choose) {
   const start = starts.length ? Math.max(...starts) : Math.min(...all.map((each) => each.start));
   const length = Math.max(1e-6, Math.max(...all.map((each) => each.end)) - start);
   const onGpu = all.some((each) => each.on_gpu) ? " Times on GPUs are the host's, not the device's." : "";
-  const scale = all.length ? `Time in operations, over ${fineSpan(length)}.${onGpu}` : "No operations to show.";
+  const violet = all.some((each) => each.subgroup) ? " Violet ones are on subgroups or channels." : "";
+  const scale = all.length ? `Time in operations, over ${fineSpan(length)}.${violet}${onGpu}` : "No operations to show.";
   write(element.querySelector(".scale"), scale);
 
   mirror(element.querySelector(".rows"), "timeline-row", ranks, (rank) => rank, (row, rank) => {
