@@ -111,7 +111,7 @@ class Operation:
     thread: int
     seq: int  # -1 for messages
     tag: int
-    nbytes: int  # for the ring, if more than its schedules and messages show
+    nbytes: int  # for the ring, in place of what its schedules and messages move
     sender: int  # of its first receive
     started: float
     deadline: float

@@ -361,7 +361,7 @@ static PyMemberDef members[] = {
     {"signature", T_OBJECT, offsetof(Operation, record.signature), READONLY, NULL},
     {"task", T_OBJECT, offsetof(Operation, task), READONLY, NULL},
     {"tag", T_LONGLONG, offsetof(Operation, op.tag), 0, NULL},
-    {"nbytes", T_ULONGLONG, offsetof(Operation, op.bytes), 0, NULL},
+    {"nbytes", T_ULONGLONG, offsetof(Operation, op.stated_bytes), 0, NULL},
     {"seq", T_LONGLONG, offsetof(Operation, op.seq), READONLY, NULL},
     {"quiet", T_BOOL, offsetof(Operation, op.quiet), READONLY, NULL},
     {"thread", T_ULONG, offsetof(Operation, thread), READONLY, NULL},

@@ -76,6 +76,7 @@ struct op {
     /* For the ring alone. */
     int64_t tag;
     uint64_t bytes;
+    uint64_t stated_bytes; /* recorded in their place, if the data does not pass through the core */
     uint32_t call;
 
     const struct schedule *schedule;

@@ -121,6 +121,7 @@ static void record(const struct op *op) {
                                .failed = op->state == OP_FAILED,
                                .patient = op->deadline == INFINITY};
     for (size_t i = 0; i < op->part_count; i++) entry.bytes += op->parts[i].size;
+    if (op->stated_bytes) entry.bytes = op->stated_bytes;
     ring_add(&engine->ring, entry);
 }
 
