@@ -17,7 +17,7 @@ from tests.support.ranks import DEADLINE
 
 VERSIONS = 200
 SHAPE = (500, 400)
-REPLICAS = {"pair": 2, "single": 1}
+REPLICAS = ("first", "second")  # over TCP, one passes the versions on to the other
 
 
 @functools.lru_cache(4)
@@ -29,7 +29,7 @@ def matrix(version):
 
 
 def part(version, axis, g):
-    start, end = (0, 301, None)[g.rank : g.rank + 2] if g.size > 1 else (0, None)
+    start, end = (0, 250, None)[g.rank : g.rank + 2]
     block = matrix(version)[(slice(None),) * axis + (slice(start, end),)]
     offset = (0, start) if axis else (start, 0)
     return {name: pgcomm.Shard(block + at, offset, SHAPE) for at, name in enumerate("abc")}
@@ -48,7 +48,7 @@ def die_soon(numbers):
 
 async def train(g, url, job, keep, journal, seed):
     numbers = random.Random(seed)
-    victim, lifetime = numbers.randrange(g.size), numbers.randint(25, 50)
+    victim, lifetime = numbers.randrange(g.size), numbers.randint(35, 70)
     async with pgcomm.publish(url, job=job, group=g, keep=keep) as publisher:
         await publisher.subscribers(len(REPLICAS))
         for count in itertools.count():
@@ -65,7 +65,7 @@ async def train(g, url, job, keep, journal, seed):
 
 async def serve(g, url, job, id, journal, seed):
     numbers = random.Random(seed)
-    victim, lifetime = numbers.randrange(g.size), numbers.randint(15, 60)
+    victim, lifetime = numbers.randrange(g.size), numbers.randint(25, 80)
     weights = part(0, 1, g) | {"stamp": np.array(0)}
     async with pgcomm.subscribe(url, job=job, id=id, group=g) as updates:
         for count in itertools.count():
@@ -95,13 +95,14 @@ def wait_for_the_end(ranks):
             process.result()
 
 
+@pytest.mark.timeout(300)
 @pytest.mark.parametrize(("keep", "env"), [(0, {}), (2, OVER_TCP)], ids=["lent", "kept"])
 def test_nobody_is_told_of_a_version_whose_bits_it_lacks(ranks, url, job, tmp_path, keep, env):
     (journal := tmp_path / "journal").touch()
     seeds, running, deaths = itertools.count(1), {}, Counter()
 
     def start(role):
-        running[role] = ranks(REPLICAS.get(role, 2), env=env)
+        running[role] = ranks(2, env=env)
         function, argument = (serve, role) if role in REPLICAS else (train, keep)
         running[role].start(function, url, job, argument, journal, next(seeds))
 

@@ -140,13 +140,14 @@ class Reception:
         await self._until(lambda: True, 0)
         self._voted_done = True
         replica.vote(self._number, DONE)
+
+        def all_done() -> bool:
+            return replica.all_voted(self._ballot, DONE)
+
+        await self._until(lambda: all_done() or feed.error, self._timeout)
         # The others may have all that they need, whatever has become of the publisher.
-        await self._until(lambda: replica.all_voted(self._ballot, DONE) or feed.error, self._timeout)
-        if not await self._changed.until(
-            lambda: self._ballot.objection or replica.all_voted(self._ballot, DONE), GRACE
-        ):
-            raise feed.error or GroupError("no verdict")
-        await self._until(lambda: replica.all_voted(self._ballot, DONE), 0)
+        await self._changed.until(lambda: all_done() or self._ballot.objection or replica.failure, GRACE)
+        await self._until(all_done, 0)
 
     async def _next_batch(self) -> tuple[Manifest, bool]:
         if self.offer.manifest is not None:

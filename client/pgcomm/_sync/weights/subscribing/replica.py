@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from pgcomm._api.group import Group
 from pgcomm._runtime import objects
+from pgcomm._sync.procedure import settle
 from pgcomm._sync.weights.tasks import Signal, Tasks
 from pgcomm.errors import Error
 
@@ -73,10 +74,14 @@ class Replica:
         await self._tasks.stop()
 
     async def _post(self, group: Group, question: str, value: bytes) -> None:
-        try:  # a key for each question, or a watcher that has to reconnect could miss a vote
-            await group.store.set(f"{self._prefix}{question}/{self.rank}", value)
+        # A key for each question, or a watcher that has to reconnect could miss a vote.
+        posting = group.store.set(f"{self._prefix}{question}/{self.rank}", value)
+        try:
+            await posting
         except Error as error:
             self._fail(error)
+        finally:
+            await settle([posting])
 
     async def _count(self, watch: Any) -> None:
         try:
