@@ -197,10 +197,10 @@ def test_a_repeat_that_nobody_awaits_ends(rig):
     rig.ranks(2).run(unawaited)
 
 
-async def opposite_orders(g, overlap):
+async def opposite_orders(g, overlap, values):
     with overlapping(overlap):
         sub = await g.subgroup([1, 0], name="tp")
-        both = [lambda: g.all_reduce(up([1])), lambda: sub.all_reduce(up([1]))]
+        both = [lambda: g.all_reduce(up(values)), lambda: sub.all_reduce(up(values))]
         for call in both:
             await call()
         works = [call() for call in both[:: 1 - 2 * g.rank]]
@@ -212,9 +212,10 @@ def overlapping(wanted=True):
     return mock.patch.dict("os.environ", {"NCCL_LAUNCH_ORDER_IMPLICIT": str(int(wanted))})
 
 
-@pytest.mark.parametrize("overlap", [False, True])
-def test_repeats_that_break_the_ordering_rule_are_named(standin_rig, overlap):
-    for errors in standin_rig.ranks(2).run(opposite_orders, overlap, timeout=600):
+@pytest.mark.parametrize(("overlap", "values"), [(False, [1]), (False, []), (True, [1])])
+def test_repeats_that_break_the_ordering_rule_are_named(standin_rig, overlap, values):
+    """Only in the first case do the kernels wait for each other."""
+    for errors in standin_rig.ranks(2).run(opposite_orders, overlap, values, timeout=600):
         for error in errors:
             assert (type(error), error.field) == (pgcomm.MismatchError, "order of GPU collectives")
             assert re.search(r"all_reduce #1 before all_reduce #1 on subgroup 'tp'", error.values[0])

@@ -2,7 +2,9 @@
 
 import contextlib
 import copy
+import functools
 import logging
+import threading
 from datetime import timedelta
 from importlib.util import find_spec
 from unittest import mock
@@ -10,6 +12,7 @@ from unittest import mock
 import pytest
 
 import pgcomm
+from pgcomm._api.channel import scope_of
 from tests.gpu import machine, standin
 from tests.gpu.machine import down, up
 from tests.support.ranks import hear, say
@@ -124,6 +127,13 @@ def run(rig, job, function, size=2, **options):
     for rank, process in enumerate(group):
         process.start(in_process_group, rig.url, job, rank, size, function, **options)
     return [process.result() for process in group]
+
+
+def pgcomms_group(device):
+    import torch.distributed as dist
+
+    world = dist.group.WORLD
+    return (world if hasattr(world, "_group") else world._get_backend(device))._group
 
 
 def every_collective(rank, device):
@@ -264,6 +274,77 @@ def test_waiting_does_not_block_the_host_but_a_barrier_does(rig, job):
     assert run(rig, job, run_ahead, computes=False) == [8, 8]
 
 
+def barrier_behind_a_subgroup(rank, device):
+    import torch
+    import torch.distributed as dist
+
+    x, side, group = torch.ones(1, device=device), torch.cuda.Stream(), dist.new_group([0, 1])
+    dist.all_reduce(x, group=group)
+    torch.cuda.current_stream().synchronize()
+    with machine.busy(as_cupy(side)), torch.cuda.stream(side):
+        dist.all_reduce(x, group=group)
+        barrier = dist.barrier(async_op=True)
+        with pytest.raises(pgcomm.GroupTimeout):
+            barrier.wait(timedelta(seconds=0.2))
+    barrier.wait()
+    return x.item()
+
+
+def test_a_barrier_waits_for_what_another_group_has_put_a_stream_behind(rig, job):
+    assert run(rig, job, barrier_behind_a_subgroup, computes=False) == [4, 4]
+
+
+async def give_it_other_memory(g):
+    import torch
+    from torch.multiprocessing.reductions import StorageWeakRef
+
+    with cuda(computes=False) as device:
+        x, side = torch.ones(1, device=device), torch.cuda.Stream()
+        other, memory = torch.ones(1, device=device), StorageWeakRef(x.untyped_storage())
+        await g.all_reduce(other)
+        with machine.busy(as_cupy(side)):
+            work = g.all_reduce(x, stream=side)
+            x.data = other
+            assert not memory.expired()
+        await work
+
+
+def test_a_repeat_keeps_a_tensors_memory_and_not_only_the_tensor(rig):
+    with_torch(rig).run(give_it_other_memory)
+
+
+def launch_after_the_failure(rank, device):
+    """A first call, whose launch ends when the generation is over and its abort has not yet begun."""
+    import torch
+    import torch.distributed as dist
+
+    x, group = torch.ones(1, device=device), pgcomms_group(device)
+    with contextlib.ExitStack() as stalled:
+        stalled.enter_context(standin.stalling("init"))
+        inits = standin.visits("init")
+        work = dist.all_reduce(x, async_op=True)
+        (operation,) = scope_of(group).generation.engine.pending()
+
+        def before_abort(failure, followed):
+            stalled.close()
+            while not operation.launched:
+                yield ()
+
+        def fail():
+            machine.until(lambda: standin.visits("init") > inits and operation.followed)
+            group.abort("the test ends it")
+
+        scope_of(group).gpus().steward.before_abort = before_abort
+        (failing := threading.Thread(target=fail)).start()
+        with pytest.raises(pgcomm.PeerError, match="the test ends it"):
+            work.wait()
+        failing.join()
+
+
+def test_wait_raises_if_the_launch_comes_after_the_failure(standin_rig, job):
+    run(standin_rig, job, launch_after_the_failure, size=1, computes=False)
+
+
 def capture(rank, device):
     import torch
     import torch.distributed as dist
@@ -324,7 +405,7 @@ def test_on_a_borrowed_group_waiting_blocks_and_a_failure_is_an_exception(rig):
     group.run(lend_a_group)
 
 
-def outlive_a_peer(rank, device):
+def outlive_a_peer(leaving, rank, device):
     import torch
     import torch.distributed as dist
 
@@ -335,17 +416,22 @@ def outlive_a_peer(rank, device):
         say()
         hear()
     dist.all_reduce(x)
-    say()
+    if leaving:
+        lane = scope_of(pgcomms_group(device)).lane
+        threading.Thread(target=lambda: (machine.until(lambda: lane.closed), say())).start()
+        dist.destroy_process_group()
+    else:
+        say()
     torch.cuda.current_stream().synchronize()
     say(f"it went on with {x.item()}")
 
 
-def test_a_peers_death_after_wait_has_returned_ends_the_process(rig, job, tmp_path):
+@pytest.mark.parametrize("leaving", [False, True], ids=["computing", "leaving"])
+def test_a_peers_death_after_wait_has_returned_ends_the_process(rig, job, tmp_path, leaving):
     survivor, victim = group = with_torch(rig)
+    function = functools.partial(outlive_a_peer, leaving)
     for rank, process in enumerate(group):
-        process.start(
-            in_process_group, rig.url, job, rank, 2, outlive_a_peer, False, tmp_path / f"log {rank}"
-        )
+        process.start(in_process_group, rig.url, job, rank, 2, function, False, tmp_path / f"log {rank}")
     victim.hear(), survivor.hear()
     victim.kill()
     with pytest.raises((EOFError, ConnectionError)):

@@ -18,7 +18,7 @@ from pgcomm._backends.gpu import driver
 from pgcomm._base.log import log
 from pgcomm._runtime.operation import Lane
 from pgcomm._runtime.steps import ELSEWHERE, Steps
-from pgcomm.errors import Error
+from pgcomm.errors import Error, PeerError
 from pgcomm.torch._batches import Message
 from pgcomm.torch._dynamo import untraced
 from pgcomm.torch._work import Started, TorchWork
@@ -99,7 +99,7 @@ class Cuda:
         self._group, self._callbacks = group, callbacks
         # The owner of a borrowed group means to survive failures, so it must get them as exceptions.
         self._blocking = borrowed or os.environ.get("TORCH_NCCL_BLOCKING_WAIT") == "1"
-        self._used = False
+        self._guards_streams = self._blocking
 
     def work(
         self,
@@ -108,12 +108,12 @@ class Cuda:
         source: int | None,
         device: torch.device,
     ) -> CudaWork:
-        if not self._used and not self._blocking:
+        if not self._guards_streams:
             root = scope_of(self._group)
             while root.parent is not None:
                 root = root.parent
             root.gpus().steward.before_abort = functools.partial(_before_abort, root.lane)
-        self._used = True
+            self._guards_streams = True
         return CudaWork(parts, tensors, self._callbacks, source, device, self._blocking)
 
     def start_messages(self, messages: Sequence[Message], timeout: float) -> list[Started]:
@@ -131,17 +131,22 @@ class Cuda:
         ]
 
     def unfinished(self) -> list[Started]:
-        """The group's collectives on CUDA tensors. As with NCCL, a barrier waits for them."""
-        if not self._used:
-            return []
-        lane = scope_of(self._group).lane
-        pending = scope_of(self._group).generation.engine.pending()
-        return [Started(each) for each in pending if each.guarded and each.lane is lane and each.seq >= 0]
+        """What a barrier waits for, as with NCCL: the group's collectives on CUDA tensors, and whatever
+        `wait` has put a stream behind."""
+        scope = scope_of(self._group)
+        return [
+            Started(each)
+            for each in scope.generation.engine.pending()
+            if each.guarded
+            and (getattr(each, "followed", False) or (each.lane is scope.lane and each.seq >= 0))
+        ]
 
 
 def _before_abort(root: Lane, failure: Error, followed: bool) -> Steps[None]:
     """Once `wait` has returned, no exception can come between an abort and what reads its garbage."""
-    if followed and not root.closed:  # a program that is leaving the group reads no more
+    # A program that leaves with an exception of its own, or aborts the group, knows that its work is lost.
+    gave_up = root.closed and isinstance(failure, PeerError) and failure.ranks == [root.rank]
+    if followed and not gave_up:
         log.critical(
             "%s: %s\nEnding this process, since its CUDA streams would go on with garbage. "
             "With TORCH_NCCL_BLOCKING_WAIT=1, wait() blocks until the work has finished, and raises instead.",

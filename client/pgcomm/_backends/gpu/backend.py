@@ -121,21 +121,22 @@ class _Repeat:
         self._source, self._target = (target if source == 2 else source), (source if target == 2 else target)
         self._op = call.given[2]  # the key has its address, which no other object may then take
 
-    def __call__(self, x: Any, out: Any, x_at: int, out_at: int, timeout: float, stream: Any) -> AnyOperation:
+    def __call__(self, x: Any, out: Any, of_x: Any, of_out: Any, timeout: float, stream: Any) -> AnyOperation:
+        """`of_x` and `of_out` are from `describe`. They keep the memory even if a tensor is given other."""
         gpu = self._gpu
         handle = stream_handle(self._streams[0]() if stream is None else stream)
         if self._allocate is not None:
             out = self._new_result()
-            out_at = cast(Any, describe(out))[0]
-        addresses, result = (x_at, out_at), (x, out, None)[self._result]
-        calls = self._pattern(addresses[self._source], addresses[self._target])
+            of_out = describe(out)
+        buffers, result = (of_x, of_out), (x, out, None)[self._result]
+        calls = self._pattern(buffers[self._source][0], buffers[self._target][0])
         try:
             after = [mark_caller_stream(gpu, handle)]
         except Capturing:
             return self._collectives.capture(self._signature, self._form, calls, handle, result, timeout)
         if self._allocate is not None and stream is not None:  # its memory's last user is on the current one
             after.append(mark_caller_stream(gpu, stream_handle(self._streams[0]())))
-        launch = Launch(gpu, after, self._streams, calls, (x, out))
+        launch = Launch(gpu, after, self._streams, calls, buffers)
         return self._collectives.start(self._signature, self._form, launch, self._nbytes, result, timeout)
 
     def _new_result(self) -> Any:

@@ -174,7 +174,7 @@ class Collectives:
             yield from gpus.launch_in_turn(launch, chosen.route, chosen.device, largest)
             yield from operation.await_steward()
 
-        launch.queued, operation.body = Promise(), body()
+        launch.queued, operation.owner, operation.body = Promise(), None, body()
         operation.submit(timeout, True, True, False, by_task)
         if not operation.done():  # or it was refused
             gpus.unordered.add(launch)

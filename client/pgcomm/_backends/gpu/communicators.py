@@ -1,9 +1,8 @@
 """The NCCL communicators of one generation on one device, from init to destroy or abort."""
 
-import contextlib
 import ctypes
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -61,9 +60,12 @@ class Communicators:
                 method, arguments = calls[0]
                 getattr(communicator, method)(*arguments, stream)
                 return
-            with self._grouped():
+            try:  # Ctrl-C must not leave the group open: it would hold back all of this thread's launches
+                self._nccl.groupStart()
                 for method, arguments in calls:
                     getattr(communicator, method)(*arguments, stream)
+            finally:
+                self._nccl.groupEnd()
 
     def check(self, route: Route) -> None:
         """Raises NCCL's asynchronous error, if there is one."""
@@ -100,11 +102,14 @@ class Communicators:
     def _abort_together(self, communicators: Sequence[Any], revoked: Sequence[Any] = ()) -> None:
         # Freeing one waits for the whole device, so for the stuck kernels of the others. In a group they are
         # all told to quit before any is freed.
-        with self._grouped():
+        self._nccl.groupStart()
+        try:
             for communicator in revoked:
                 library.revoke(communicator)
             for communicator in communicators:
                 communicator.abort()
+        finally:
+            self._nccl.groupEnd()
         for communicator in communicators:
             _allow_collection(communicator)
 
@@ -115,14 +120,6 @@ class Communicators:
             communicator = self._open.pop(route)
             communicator.destroy()
             _allow_collection(communicator)
-
-    @contextlib.contextmanager
-    def _grouped(self) -> Iterator[None]:
-        self._nccl.groupStart()
-        try:
-            yield
-        finally:
-            self._nccl.groupEnd()
 
 
 def _allow_collection(communicator: Any) -> None:

@@ -11,7 +11,7 @@ from typing import Any
 _NOT_READY = 600
 # After one of these a device runs nothing more: ECC, NVLink, and the ways in which a kernel can crash.
 _FATAL = {214, 220, 700, 702, 710, 714, 715, 716, 717, 718, 719}
-_THREAD_LOCAL_CAPTURE = 1
+_THREAD_LOCAL_CAPTURE, _RELAXED_CAPTURE = 1, 2
 _DEVICE_ORDINAL = 9  # CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
 _LAZY_PEER_ACCESS = 1  # the only flag with which memory can be opened
 
@@ -162,9 +162,21 @@ def on_device(device: int) -> Iterator[None]:
         _call("cuCtxSetCurrent", previous)
 
 
-def ignore_captures() -> None:
+def ignore_captures(mode: int = _THREAD_LOCAL_CAPTURE) -> int:
     """For pgcomm's threads. Otherwise an event query there breaks a graph that another is capturing."""
-    _call("cuThreadExchangeStreamCaptureMode", byref(c_int(_THREAD_LOCAL_CAPTURE)))
+    previous = c_int(mode)
+    _call("cuThreadExchangeStreamCaptureMode", byref(previous))
+    return previous.value
+
+
+@contextlib.contextmanager
+def ignoring_captures() -> Iterator[None]:
+    """The same for a moment on a caller's thread, which may be capturing on another stream itself."""
+    previous = ignore_captures(_RELAXED_CAPTURE)
+    try:
+        yield
+    finally:
+        ignore_captures(previous)
 
 
 def is_fatal(error: Exception) -> bool:

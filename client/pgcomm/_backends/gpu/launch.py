@@ -4,13 +4,15 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from pgcomm._backends.gpu.arrays import GpuArray
+from pgcomm._backends.gpu.communicators import Route
 from pgcomm._backends.gpu.plans import NcclCall, Plan
 from pgcomm._backends.gpu.streams import Event, mark_caller_stream, stream_handle
 from pgcomm._runtime.work import Promise
 
 
 class Launch:
-    __slots__ = ("after", "buffers", "busy", "end", "gpu", "plan", "queued", "sound", "streams")
+    __slots__ = ("after", "buffers", "busy", "end", "gpu", "plan", "queued", "route", "sound", "streams")
+    route: Route | None  # once it is launched; None if it only copies
 
     def __init__(
         self,

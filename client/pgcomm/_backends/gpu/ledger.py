@@ -39,21 +39,28 @@ class Ledger:
 
     def step(self, before: float) -> Awaited:
         """Get on with those whose numbers are less than `before`."""
-        while self.running and self.running[0].number < before and _is_finished(self.running[0]):
-            self._finished.append(self.running.popleft())
-        while self._finished:
-            count = self.confirmed + len(self._finished)
+        running, finished = self.running, self._finished
+        while True:
+            while running and (first := running[0]).left_lane and first.number < before and _has_run(first):
+                finished.append(running.popleft())
+            if not finished:
+                if not running or running[0].left_lane or not _has_run(running[0]):
+                    return ELSEWHERE
+                running[0].watch()  # its leaving its lane then wakes the engine
+                if not running[0].left_lane:
+                    return ELSEWHERE
+                continue
+            count = self.confirmed + len(finished)
             self._round = self._round or self._control.largest(
-                self._finished[0], self._tag, self.lane.ranks, -count
+                finished[0], self._tag, self.lane.ranks, -count
             )
             try:
                 return next(self._round)
             except StopIteration as stop:
                 least, self._round = -stop.value, None
             for _ in range(least - self.confirmed):
-                self._finished.popleft().succeed()
+                finished.popleft().succeed()
             self.confirmed = least
-        return ELSEWHERE
 
     def clear(self) -> None:
         """After a failure."""
@@ -62,9 +69,5 @@ class Ledger:
         self.running.clear()
 
 
-def _is_finished(operation: GpuOperation[Any]) -> bool:
-    if operation.done() or not operation.launches[0].sound:
-        return False
-    if not operation.left_lane:
-        operation.watch()  # its leaving then wakes the engine
-    return operation.left_lane
+def _has_run(operation: GpuOperation[Any]) -> bool:
+    return operation.launches[0].sound

@@ -73,7 +73,7 @@ class Messages:
     def start(self, transfers: Sequence[Transfer], tag: int, result: Any) -> GpuOperation[Any]:
         operation, lane, (label, timeout, stream) = self._operation, self._lane, self._options
         operation.result, operation.tag, operation.peers = result, tag, [each.peer for each in transfers]
-        operation.nbytes = sum(each.array.data.nbytes for each in transfers)
+        operation.owner, operation.nbytes = None, sum(each.array.data.nbytes for each in transfers)
         messages = [
             _Message(sending, array, lane.ranks[peer], launch_of([array], stream, []))
             if isinstance(array, GpuArray)
@@ -204,7 +204,7 @@ class Messages:
         launch.plan = plans.messages([Transfer(m.sending, m.array, ranks.index(m.peer)) for m in messages])
         others = [message.launch for message in messages[1:]]
         gpus.unordered.difference_update(others)
-        launch.after += [event for other in others for event in other.after]
+        launch.after = [event for message in messages for event in message.launch.after]
         queued = cast(Work[Any], launch.queued)
         for other in others:
             when_done(queued, functools.partial(cast(Promise[Any], other.queued).follow, queued))

@@ -21,15 +21,15 @@ T = TypeVar("T")
 class GpuOperation(Operation[T]):
     """After a failure the steward ends it, once the GPU has let go of its buffers."""
 
+    __slots__ = ("launches", "number", "owner", "result", "time")
     guarded = True
     result: T
-    launches: Sequence[Launch] = ()
+    launches: Sequence[Launch]
     host_parts: Sequence[Work[None]] = ()  # of an exchange that has host arrays too
     followed = False  # a stream of the caller's waits for it, and would go on with garbage after an abort
-    number = 0  # of a collective, among this rank's GPU collectives in all groups
-    # Of one that was ordered at the call:
-    owner: Owner | None = None
-    time: bytearray  # this rank's proposal, and once it has left its lane the largest
+    number: int  # of a collective, among this rank's GPU collectives in all groups
+    owner: Owner | None  # None unless it was ordered at the call
+    time: bytearray  # it then has this rank's proposal, and once it has left its lane the largest
 
     @property
     def launched(self) -> bool:
@@ -111,7 +111,8 @@ class _Queued(Promise[T]):
                 return
             if error is not None:
                 self._fail(error)
-            elif not self._parts_left:
+            elif not self._parts_left and self._operation.lane.driver.failure is None:
+                # A launch that comes after a failure is about to be aborted, unknown to the steward.
                 self._succeed(self._operation.result)
 
     def _end_with_operation(self) -> None:

@@ -30,7 +30,8 @@ LINGER = 0.1  # how long it keeps looking when there is nothing, which saves the
 MOST_RUNNING = 256
 
 
-_Running = collections.deque[tuple[Launch, Route | None]]
+_NONE: list[Any] = []
+_Running = collections.deque[Launch]
 
 
 class _Queue(NamedTuple):
@@ -61,7 +62,7 @@ class Owner:
         self._culprit: Launch | None = None  # if the present call fails
         self._moved_at = 0.0
         self._bell = threading.Lock()  # rung by releasing it
-        self._asleep = self._stopped = self._closed = False
+        self._asleep = self._stopped = self._closed = self._has_news = False
         self._ending = threading.Event()
         self.freed: Promise[None] = Promise()
         """Ends when the communicators are freed, but for one that a stuck call is inside."""
@@ -72,13 +73,15 @@ class Owner:
 
     def launch(self, launch: Launch, route: Route) -> None:
         """Calls that were made on `route` before. They go out on this thread, unless that could block it."""
-        queue = None if self._tasks else self._queue_of.get(route)
-        if queue is None or type(launch.plan) is not list or len(queue.running) >= MOST_RUNNING:
-            launch.queued = Promise()
-            self.submit(launch, route)
-            return
+        queue = None if self._tasks or type(launch.plan) is not list else self._queue_of.get(route)
         try:
-            if runtime.getDevice() == self._device:
+            if queue is not None and len(queue.running) >= MOST_RUNNING:
+                with driver.on_device(self._device), driver.ignoring_captures():
+                    self._release_finished(queue.running)
+            if queue is None or len(queue.running) >= MOST_RUNNING:
+                launch.queued = Promise()
+                self.submit(launch, route)
+            elif runtime.getDevice() == self._device:
                 self._launch(launch, route, queue)
             else:
                 with driver.on_device(self._device):
@@ -86,7 +89,7 @@ class Owner:
         except Exception as error:
             launch.queued = Promise()
             self._fail(launch, error)
-        if self._asleep or len(queue.running) == MOST_RUNNING // 2:
+        if self._asleep:
             self._ring()
 
     def submit(self, launch: Launch, route: Route | None) -> None:
@@ -155,22 +158,22 @@ class Owner:
             self._on_error(launch, text)
 
     def _launch(self, launch: Launch, route: Route | None, queue: _Queue) -> None:
-        launch.busy = True  # before the look at `_stopped`, since `abort` goes the other way round
-        queue.running.append((launch, route))
-        if self._stopped:
-            launch.busy = False
-            raise Aborted
-        stream, plan = queue.stream.ptr, launch.plan
+        stream, plan, launch.route = queue.stream.ptr, launch.plan, route
         try:
+            launch.busy = True  # before the look at `_stopped`, since `abort` goes the other way round
+            queue.running.append(launch)
+            if self._stopped:
+                launch.busy = False
+                raise Aborted
             for event in launch.after:
                 event.precede(stream)
-            launch.after = []
+            launch.after = launch.plan = _NONE
             if isinstance(plan, list):
                 if plan and route is not None:
                     self._communicators.launch(route, plan, stream)
             else:
                 staging = Staging(self._device, queue.stream.use())
-                launch.buffers = launch.buffers, staging
+                launch.buffers = launch.buffers, plan, staging
                 if (calls := plan(staging)) and route is not None:
                     self._communicators.launch(route, calls, stream)
                 staging.unpack()
@@ -178,7 +181,7 @@ class Owner:
         except BaseException as error:  # some of its kernels may be queued
             self._fail(launch, error)
             try:
-                launch.end = Event(self._device, stream)
+                launch.end = Event(self._device, stream) if launch.busy else None
             except runtime.CUDARuntimeError as lasting:
                 launch.busy = not driver.is_fatal(lasting)
             raise
@@ -191,7 +194,7 @@ class Owner:
                 self._adopt_thread()
                 while not self._stopped:
                     self._sleep()
-                    self._release_finished()
+                    self._look()
                     self._do_tasks()
                 if self._closed:
                     self._communicators.destroy()
@@ -216,7 +219,9 @@ class Owner:
             pause = max(self._pause(), UNHURRIED_PAUSE / 10)
         else:
             self._asleep = time.monotonic() - self._moved_at > LINGER  # first, or a launch could go unseen
-            self._asleep &= not (self._tasks or any(queue.running for queue in self._queues))
+            self._asleep &= not (
+                self._has_news or self._tasks or any(queue.running for queue in self._queues)
+            )
             pause = -1 if self._asleep else max(self._pause(), UNHURRIED_PAUSE)
         self._bell.acquire(timeout=pause)
         if self._asleep:
@@ -251,42 +256,35 @@ class Owner:
         self._queues.append(_Queue(stream, collections.deque()))
         return self._queues[-1]
 
-    def _release_finished(self) -> None:
+    def _look(self) -> None:
         for _, running in self._queues:
-            if count := self._count_finished(running):
-                self._release(running, count)
+            with contextlib.suppress(IndexError):  # a caller may empty it
+                self._culprit = running[0]
+            self._release_finished(running)
         for launch in list(self._awaited):
             if launch.sound:
                 del self._awaited[launch]
+        if self._has_news:
+            self._has_news, self._moved_at = False, time.monotonic()
+            self._on_news()
 
-    def _count_finished(self, running: _Running) -> int:
-        def unfinished(index: int) -> bool:
-            end = launches[index][0].end
-            return end is None or not end.done()
-
+    def _release_finished(self, running: _Running) -> None:
+        """Also on a caller's thread."""
         launches = list(running)
-        if not (count := len(launches)):
-            return 0
-        self._culprit = launches[0][0]
-        if unfinished(count - 1):
-            count = (
-                0 if count == 1 or unfinished(0) else bisect.bisect(range(count - 1), False, key=unfinished)
-            )
+        count = len(launches)
+        if count and _is_unfinished(launches[-1]):
+            slow = count == 1 or _is_unfinished(launches[0])
+            count = 0 if slow else bisect.bisect(launches, False, 1, count - 1, key=_is_unfinished)
         # An event also completes after a network error or an abort, so those are looked at after it.
-        for route in {route for _, route in launches[: count or 1]}:
+        for route in {launch.route for launch in launches[: count or 1]}:
             if route is not None:
                 self._communicators.check(route)
-        return count
-
-    def _release(self, running: _Running, count: int) -> None:
         with self._releasing:
-            if self._stopped:
-                return
-            for _ in range(count):
-                launch = running.popleft()[0]
-                launch.sound, launch.busy = True, False
-        self._moved_at = time.monotonic()
-        self._on_news()
+            for launch in [] if self._stopped else launches[:count]:
+                if launch.busy:  # or the other thread was quicker
+                    launch.sound, launch.busy = True, False
+                    running.popleft()
+                    self._has_news = True
 
     # A thread of its own
 
@@ -325,15 +323,19 @@ class Owner:
         """On either thread, since either may be stuck. True when nothing is left."""
         with self._releasing:
             for _, running in self._queues:
-                while running and _has_let_go(running[0][0]):
-                    running.popleft()[0].busy = False
+                while running and _has_let_go(running[0]):
+                    running.popleft().busy = False
                     self._moved_at = time.monotonic()
                     self._on_news()
             return not any(running for _, running in self._queues)
 
 
+def _is_unfinished(launch: Launch) -> bool:
+    return launch.end is None or not launch.end.done()
+
+
 def _has_let_go(launch: Launch) -> bool:
     try:
-        return not launch.busy or (launch.end is not None and launch.end.done())
+        return not (launch.busy and _is_unfinished(launch))
     except driver.DriverError as error:
         return driver.is_fatal(error)

@@ -54,11 +54,12 @@ class Steward:
     def _step(self) -> Awaited:
         ledgers = self.ledgers.copy()
         confirmed = sum(ledger.confirmed for ledger in ledgers.values())
-        awaited = [ledger.step(self._limit(lane, ledgers)) or () for lane, ledger in ledgers.items()]
-        if self._devices.overlap and sum(ledger.confirmed for ledger in ledgers.values()) > confirmed:
-            self._engine.wake()  # the limits have moved
+        busy = {lane: ledger for lane, ledger in ledgers.items() if ledger.oldest()}
+        awaited = [ledger.step(self._limit(lane, ledgers)) or () for lane, ledger in busy.items()]
         self._call_order.watch(ledgers)
         self._own.shielded = any(ledger.oldest() for ledger in ledgers.values())  # so that it sees the clock
+        if len(busy) > 1 and sum(ledger.confirmed for ledger in ledgers.values()) > confirmed:
+            self._engine.wake()  # the limits have moved
         for lane in ledgers:
             if lane.closed and not any(each.lane is lane for each in self._pending()):
                 del self.ledgers[lane]
@@ -66,9 +67,8 @@ class Steward:
         return tuple(itertools.chain(*awaited))
 
     def _limit(self, lane: Lane, ledgers: dict[Lane, Ledger]) -> float:
-        """Kernels that overlap may finish in spite of a breach of the order. Their confirmations must not."""
-        if not self._devices.overlap:
-            return math.inf
+        """Kernels may finish in spite of a breach of the order, as a small broadcast's does on its root.
+        Their confirmations must not."""
         others = [ledger.oldest() for other, ledger in ledgers.items() if self._call_order.binds(lane, other)]
         return min((each.number for each in others if each is not None), default=math.inf)
 

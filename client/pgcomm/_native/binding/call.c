@@ -2,7 +2,7 @@
  *
  * For contiguous arrays, the checks and the schedule depend on nothing but the call's key. Python makes them
  * once and leaves a plan under that key. A call without a plan goes to the lane's `prepare`.
- * A plan for GPU arrays is a function of x, out, their addresses, the timeout and the stream.
+ * A plan for GPU arrays is a function of x, out, what `describe` gave for each, the timeout and the stream.
  */
 #include "binding.h"
 
@@ -238,8 +238,9 @@ PyObject *lane_call(Lane *self, PyObject *const *arguments, Py_ssize_t count) {
                                                         op, root, label, arguments[6], arguments[7], NULL)
                      : PyTuple_Check(plan)
                          ? start_collective(self, plan, x, out, arrays, label != Py_None, timeout)
-                         : PyObject_CallFunction(plan, "OOnndO", x, out, (Py_ssize_t)first,
-                                                 (Py_ssize_t)second, timeout, arguments[7]);
+                         : PyObject_CallFunction(
+                               plan, "OOOOdO", x, out, arrays[0].owner ? arrays[0].owner : Py_None,
+                               arrays[1].owner ? arrays[1].owner : Py_None, timeout, arguments[7]);
     }
     if (!result && (plan || !name) && PyErr_ExceptionMatches(PyExc_Exception))
         tell_of_error(self, shared.refuse, kind); /* as `prepare` does for itself */
