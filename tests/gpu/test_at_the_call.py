@@ -170,6 +170,32 @@ def test_repeats_from_tasks_in_another_order_are_a_mismatch(rig):
     assert rig.ranks(2).run(different_tasks) == [[0, 2, 4]] * 2
 
 
+async def swapped_in_a_backlog(g):
+    """Rank 0 has queued them all before rank 1 begins, so they are compared many at a time."""
+    x = up([1])
+    await g.all_reduce(x)
+    if g.rank == 1:
+        await g.store.get("queued")
+    works = [g.all_reduce(x) for _ in range(50)]
+
+    async def first():
+        await g.all_reduce(x)
+
+    async def second():
+        await g.all_reduce(x)
+
+    tasks = [asyncio.create_task(each()) for each in [first, second][:: 1 - 2 * g.rank]]
+    await asyncio.sleep(0)
+    if g.rank == 0:
+        await g.store.set("queued", b"")
+    outcomes = await asyncio.gather(*works, *tasks, return_exceptions=True)
+    return [error.field for error in outcomes[-2:]]
+
+
+def test_tasks_in_another_order_are_a_mismatch_behind_a_backlog(rig):
+    assert rig.ranks(2).run(swapped_in_a_backlog) == [["calling task"] * 2] * 2
+
+
 async def commit_behind_a_kernel(g):
     await g.all_reduce(up([1]))
     with standin.stalling("event_query") if g.rank else contextlib.nullcontext():

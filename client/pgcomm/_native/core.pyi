@@ -119,7 +119,7 @@ class Operation:
     paused: bool
     left_lane: bool
     quiet: bool
-    parks: bool  # after its schedule it leaves its lane, and pauses until it is finished or failed
+    time: int  # once it has parked
     halfway: bool  # the calling tasks are compared after a later schedule
     bulky: bool  # a caller that has a loop to run does not drive it
     receives: bool
@@ -133,6 +133,11 @@ class Operation:
         """Of each: whether it is a send, the peer, the tag, the digest, its description and its memory."""
     def submit(self, timeout: float, ordered: bool, scripted: bool, quiet: bool, by_task: bool, /) -> None:
         """Calls `self.refused()` if the lane takes no more."""
+    def park(self, schedule: Schedule, time: int, timeout: float, by_task: bool, /) -> None:
+        """Submit it, to leave its lane once the ranks have compared it, and pause until it is ended.
+
+        `schedule` reduces the four int64 of `struct notes` to the largest.
+        """
     def drive(self, until: float, /) -> bool:
         """Poll on this thread while it runs and things move. True if only the time ran out."""
     def finish(self, value: Any, /) -> bool: ...

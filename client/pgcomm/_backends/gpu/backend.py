@@ -36,7 +36,7 @@ class GpuBackend:
         known, arrays = self._collectives.forms.get(form), plans.arrays_of(call)
         one_library = len({type(array) for array in arrays}) == 1
         if key is not None and one_library and known is not None and known.device == arrays[0].gpu:
-            self._host.keep_plan(key, _Repeat(self._collectives, signature, form, pattern, call))
+            self._host.keep_plan(key, _Repeat(self._collectives, signature, form, pattern, call).start)
         return operation
 
     def several(self, name: str, kind: str, calls: Sequence[Call], options: Options) -> AnyOperation:
@@ -121,7 +121,7 @@ class _Repeat:
         self._source, self._target = (target if source == 2 else source), (source if target == 2 else target)
         self._op = call.given[2]  # the key has its address, which no other object may then take
 
-    def __call__(self, x: Any, out: Any, of_x: Any, of_out: Any, timeout: float, stream: Any) -> AnyOperation:
+    def start(self, x: Any, out: Any, of_x: Any, of_out: Any, timeout: float, stream: Any) -> AnyOperation:
         """`of_x` and `of_out` are from `describe`. They keep the memory even if a tensor is given other."""
         gpu = self._gpu
         handle = stream_handle(self._streams[0]() if stream is None else stream)

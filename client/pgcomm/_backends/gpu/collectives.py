@@ -1,12 +1,13 @@
 """One group's collectives on GPU arrays.
 
-On the host the ranks meet, which compares their signatures, and then agree on a time in the launch order.
-On the checked path the launch follows that. A repeat is launched first, and the core does the same two
-exchanges behind it. Each rank chooses by itself, and the others cannot tell.
+On the host the ranks meet, which compares their signatures, and agree on a time in the launch order. On the
+checked path those are two exchanges, and the launch follows them. A repeat is launched first, and the core
+does both behind it, in one exchange for many (`parking.c`). Each rank chooses by itself: if any takes the
+checked path, all exchange twice.
 """
 
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -22,7 +23,7 @@ from pgcomm._backends.host.backend import HostBackend
 from pgcomm._backends.host.collectives import Collectives as HostCollectives
 from pgcomm._backends.host.reductions import reduction_of
 from pgcomm._backends.host.schedule import Schedule, Span
-from pgcomm._base.arrays import element_of
+from pgcomm._base.arrays import HostArray, element_of
 from pgcomm._base.signature import Signature
 from pgcomm._native import core
 from pgcomm._runtime.operation import Operation
@@ -31,6 +32,7 @@ from pgcomm._runtime.work import Promise
 from pgcomm.errors import Error
 
 MOST_FORMS = 2**16
+TIME_FOLLOWS = 2**63 - 1  # as in the core
 
 PlanFor = Callable[[GpuOperation[Any]], Steps[Plan]]
 
@@ -55,9 +57,7 @@ class Collectives:
         self.forms: dict[int, Form] = {}  # by the digest of the signature without a label
         self._gpus, self._host, self._lane, self._name = gpus, host, host.lane, name
         self._ledger = gpus.steward.ledgers[host.lane] = Ledger(host.lane, gpus.control)
-        self._meeting, self._timing, self._both = (
-            _exchanges(host, lengths) for lengths in ([0], [1], [0, 1])
-        )
+        self._largest = _all_reduce_to_largest(host)
 
     def start(
         self,
@@ -70,7 +70,7 @@ class Collectives:
         plan_for: PlanFor | None = None,
     ) -> GpuOperation[Any]:
         """One without a `form` is never a repeat, and `plan_for` makes its plan when the ranks have met."""
-        gpus, lane = self._gpus, self._lane
+        gpus, lane, ledger = self._gpus, self._lane, self._ledger
         operation: GpuOperation[Any] = GpuOperation(lane, signature, signature.digest)
         operation.launches, operation.result, operation.nbytes = (launch,), result, nbytes
         by_task = "label" not in signature.fields
@@ -84,13 +84,11 @@ class Collectives:
                 if known is None or gpus.unordered or self._crosses():
                     self._start_checked(operation, form, known, plan_for, timeout, by_task)
                     return operation
-                time = operation.time = bytearray(gpus.launch_order.next_time().to_bytes(8, "little"))
-                operation.owner, operation.parks = known.owner, True
-                operation.load(self._both, (time, time), (), ())
-                operation.submit(timeout, True, True, False, by_task)
+                operation.owner = known.owner
+                operation.park(self._largest, gpus.launch_order.next_time(), timeout, by_task)
                 if not operation._done:  # or it was refused
-                    self._ledger.running.append(operation)
-                    self._ledger.latest = self._ledger.latest_at_call = weakref.ref(operation)
+                    ledger.running.append(operation)
+                    ledger.latest = ledger.latest_at_call = weakref.ref(operation)
                     known.owner.launch(launch, known.route)
                 return operation
             except BaseException as error:  # Ctrl-C, say, between the number and the launch
@@ -120,7 +118,7 @@ class Collectives:
             raise ValueError(f"a CUDA graph can capture only contiguous arrays on GPU {known.device}")
         captured = Signature(signature.fields | {"CUDA graph": "one that is capturing"})
         operation: Operation[Any] = Operation(self._lane, captured, captured.digest)
-        operation.load(self._meeting, (None, None), (), ())
+        operation.load(self._largest, (_notes(0),) * 2, (), ())
         operation.start(timeout, result, ordered=True, by_task="label" not in signature.fields)
         self._gpus.steward.captured = True
         if calls and self._lane.driver.failure is None and not self._lane.closed:
@@ -154,10 +152,9 @@ class Collectives:
         chosen, earlier = known or Form(launch.gpu), gpus.ahead(lane)
 
         def largest(number: int) -> Steps[int]:
-            time = np.array(number, np.int64)
-            operation.halfway = False
-            yield from operation.run(self._timing, (time, time))
-            return int(time)
+            notes, operation.halfway = _notes(number), number == TIME_FOLLOWS
+            yield from operation.run(self._largest, (notes, notes))
+            return int(notes[0])
 
         def body() -> Steps[Any]:
             yield from gpus.after(earlier)
@@ -169,8 +166,7 @@ class Collectives:
                 chosen.route = yield from gpus.devices.route(self._name, tuple(lane.ranks), tuple(devices))
                 chosen.owner = gpus.devices.owner(launch.gpu)
             else:
-                operation.halfway = True
-                yield from operation.run(self._meeting, (None, None))
+                yield from largest(TIME_FOLLOWS)
             yield from gpus.launch_in_turn(launch, chosen.route, chosen.device, largest)
             yield from operation.await_steward()
 
@@ -185,10 +181,13 @@ class Collectives:
             lane.driver.step(operation)
 
 
-def _exchanges(host: HostBackend, lengths: Sequence[int]) -> core.Schedule:
-    """One after another: all-reduces of so many numbers, to their largest."""
+def _notes(time: int) -> HostArray:
+    """The core's `struct notes`, of a rank that has nothing more to compare."""
+    return np.array([time, 0, 0, 0], np.int64)
+
+
+def _all_reduce_to_largest(host: HostBackend) -> core.Schedule:
     how, schedule = reduction_of(element_of(np.dtype(np.int64)), "max", host.lane.size), Schedule()
-    for length in lengths:
-        source, target = (Span(buffer, length, how.number) for buffer in (1, 2))
-        HostCollectives(host.topology).all_reduce(schedule, source, target, how)
+    source, target = (Span(buffer, len(_notes(0)), how.number) for buffer in (1, 2))
+    HostCollectives(host.topology).all_reduce(schedule, source, target, how)
     return schedule.compile(2)

@@ -30,11 +30,11 @@ class Communicators:
 
     def __init__(self) -> None:
         self._nccl = library.load_nccl()
-        self._lock = threading.Lock()  # for the three below
+        self._lock = threading.Lock()  # so that none is added after the abort
         self._open: dict[Route, Any] = {}
-        self._in_use: Route | None = None
         self._aborted = False
         self._inside = threading.Lock()
+        self._in_use: Route | None = None
 
     def connect(self, route: Route) -> None:
         """Make the communicator if it is new. Blocks until all its ranks do the same, which may be never."""
@@ -73,11 +73,10 @@ class Communicators:
             self._use(route).check_async_error()
 
     def _use(self, route: Route) -> Any:
-        with self._lock:
-            if self._aborted:
-                raise Aborted
-            self._in_use = route
-            return self._open[route]
+        self._in_use = route  # first, since `abort` goes the other way round
+        if self._aborted:
+            raise Aborted
+        return self._open[route]
 
     def abort(self) -> bool:
         """Stop all kernels. Blocks until NCCL has freed the communicators, but for one that a thread is

@@ -51,7 +51,7 @@ class Gpus:
             while not operation.left_lane:
                 yield ELSEWHERE
             if operation.owner is not None:
-                self.launch_order.hear(int.from_bytes(operation.time, "little"))
+                self.launch_order.hear(operation.time)
 
     def launch_in_turn(
         self, launch: Launch, route: Route, device: int, largest: Callable[[int], Steps[int]]

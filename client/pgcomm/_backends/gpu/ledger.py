@@ -41,15 +41,14 @@ class Ledger:
         """Get on with those whose numbers are less than `before`."""
         running, finished = self.running, self._finished
         while True:
-            while running and (first := running[0]).left_lane and first.number < before and _has_run(first):
+            while running and (first := running[0]).launches[0].sound and first.number < before:
+                if not (first.left_lane or finished):
+                    first.watch()  # its leaving then wakes the engine
+                if not first.left_lane:
+                    break
                 finished.append(running.popleft())
             if not finished:
-                if not running or running[0].left_lane or not _has_run(running[0]):
-                    return ELSEWHERE
-                running[0].watch()  # its leaving its lane then wakes the engine
-                if not running[0].left_lane:
-                    return ELSEWHERE
-                continue
+                return ELSEWHERE
             count = self.confirmed + len(finished)
             self._round = self._round or self._control.largest(
                 finished[0], self._tag, self.lane.ranks, -count
@@ -67,7 +66,3 @@ class Ledger:
         self._round = None
         self._finished.clear()
         self.running.clear()
-
-
-def _has_run(operation: GpuOperation[Any]) -> bool:
-    return operation.launches[0].sound

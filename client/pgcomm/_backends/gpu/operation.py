@@ -21,7 +21,7 @@ T = TypeVar("T")
 class GpuOperation(Operation[T]):
     """After a failure the steward ends it, once the GPU has let go of its buffers."""
 
-    __slots__ = ("launches", "number", "owner", "result", "time")
+    __slots__ = ("launches", "number", "owner", "result")
     guarded = True
     result: T
     launches: Sequence[Launch]
@@ -29,7 +29,6 @@ class GpuOperation(Operation[T]):
     followed = False  # a stream of the caller's waits for it, and would go on with garbage after an abort
     number: int  # of a collective, among this rank's GPU collectives in all groups
     owner: Owner | None  # None unless it was ordered at the call
-    time: bytearray  # it then has this rank's proposal, and once it has left its lane the largest
 
     @property
     def launched(self) -> bool:
@@ -64,7 +63,7 @@ class GpuOperation(Operation[T]):
             yield from self.lane.compare_tasks(self)
             yield from self.await_steward()
 
-        self.parks, self.body = False, body()
+        self.body = body()
 
     def _advance(self, until: float) -> bool:
         self._hurry()

@@ -158,14 +158,14 @@ class Owner:
             self._on_error(launch, text)
 
     def _launch(self, launch: Launch, route: Route | None, queue: _Queue) -> None:
-        stream, plan, launch.route = queue.stream.ptr, launch.plan, route
+        stream, plan, after, launch.route = queue.stream.ptr, launch.plan, launch.after, route
         try:
             launch.busy = True  # before the look at `_stopped`, since `abort` goes the other way round
             queue.running.append(launch)
             if self._stopped:
                 launch.busy = False
                 raise Aborted
-            for event in launch.after:
+            for event in after:
                 event.precede(stream)
             launch.after = launch.plan = _NONE
             if isinstance(plan, list):
@@ -177,7 +177,9 @@ class Owner:
                 if (calls := plan(staging)) and route is not None:
                     self._communicators.launch(route, calls, stream)
                 staging.unpack()
-            launch.announce(Event(self._device, stream))
+            launch.announce(
+                after[0].move_to(stream) if launch.gpu == self._device else Event(self._device, stream)
+            )
         except BaseException as error:  # some of its kernels may be queued
             self._fail(launch, error)
             try:

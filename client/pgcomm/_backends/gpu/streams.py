@@ -30,7 +30,7 @@ class Event:
     __slots__ = ("_handle", "_spares")
 
     def __init__(self, device: int, stream: int) -> None:
-        self._spares = _spare_events[device]
+        self._handle, self._spares = 0, _spare_events[device]
         try:
             self._handle = self._spares.pop()
         except IndexError:
@@ -38,8 +38,13 @@ class Event:
         runtime.eventRecord(self._handle, stream)
 
     def __del__(self) -> None:
-        if handle := getattr(self, "_handle", 0):  # making it may have failed
-            self._spares.append(handle)
+        if self._handle:  # making it may have failed
+            self._spares.append(self._handle)
+
+    def move_to(self, stream: int) -> "Event":
+        """The end of another stream of its device. What it precedes still waits for its earlier place."""
+        runtime.eventRecord(self._handle, stream)
+        return self
 
     def done(self) -> bool:
         """Raises DriverError, for example after a fault on the device."""
@@ -51,6 +56,8 @@ class Event:
 
 
 def stream_handle(stream: Any) -> int:
+    if type(stream) is cupy.cuda.Stream:
+        return stream.ptr  # type: ignore[no-any-return]
     if hasattr(stream, "__cuda_stream__"):
         return int(stream.__cuda_stream__()[1])
     if hasattr(stream, "cuda_stream"):  # torch, before it had the protocol above

@@ -138,6 +138,28 @@ static PyObject *submit(Operation *self, PyObject *arguments) {
                                                                                        : NULL;
 }
 
+static PyObject *park(Operation *self, PyObject *arguments) {
+    Schedule *compiled;
+    long long time;
+    double timeout;
+    int by_task;
+    if (!PyArg_ParseTuple(arguments, "O!Ldp", shared.schedule_type, &compiled, &time, &timeout, &by_task))
+        return NULL;
+    struct op *op = &self->op;
+    const struct schedule *schedule = &compiled->schedule;
+    if (op->state != OP_NEW || op->schedule || op->parts || time == TIME_FOLLOWS ||
+        schedule->ranks > op->lane->size || schedule->buffer_count != 3 ||
+        MAX(schedule->extents[1], schedule->extents[2]) > sizeof(struct notes))
+        return PyErr_Format(PyExc_ValueError, "it cannot be parked like this");
+    self->kept[2] = Py_NewRef((PyObject *)compiled);
+    op->schedule = schedule;
+    op->parks = true;
+    op->time = time;
+    op->buffers[1] = op->buffers[2] = (char *)&op->lane->notes;
+    return (!by_task || find_origin(self)) && operation_submit(self, true, timeout) ? Py_NewRef(Py_None)
+                                                                                    : NULL;
+}
+
 static PyObject *end(Operation *self, enum op_state state, PyObject **field, PyObject *outcome) {
     bool ended = false;
     Py_INCREF(outcome);
@@ -355,7 +377,7 @@ static PyMemberDef members[] = {
     {"_error", T_OBJECT, offsetof(Operation, error), 0, NULL},
     {"_delivered", T_BOOL, offsetof(Operation, delivered), 0, NULL},
     {"bulky", T_BOOL, offsetof(Operation, bulky), 0, NULL},
-    {"parks", T_BOOL, offsetof(Operation, op.parks), 0, NULL},
+    {"time", T_LONGLONG, offsetof(Operation, op.time), READONLY, NULL},
     {"halfway", T_BOOL, offsetof(Operation, op.halfway), 0, NULL},
     {"lane", T_OBJECT, offsetof(Operation, lane), READONLY, NULL},
     {"signature", T_OBJECT, offsetof(Operation, record.signature), READONLY, NULL},
@@ -374,6 +396,7 @@ static PyMethodDef methods[] = {
     METHOD("load", operation_load, METH_VARARGS),
     METHOD("load_messages", operation_load_messages, METH_O),
     METHOD("submit", submit, METH_VARARGS),
+    METHOD("park", park, METH_VARARGS),
     METHOD("finish", finish, METH_O),
     METHOD("fail", fail, METH_O),
     METHOD("drive", drive, METH_O),

@@ -58,6 +58,14 @@ struct part {
  * function of the task that made the call. They ride with the data, so all ranks end with the same pair. */
 #define NO_ORIGINS ((uint64_t)UINT32_MAX)
 
+/* What the ranks of an operation that parks reduce to the largest. Negated, that gives the least. */
+struct notes {
+    int64_t time, minus_queued, hash, minus_hash;
+};
+
+/* In the place of a time: the rank will give its own only when all have met, in a second run. */
+#define TIME_FOLLOWS INT64_MAX
+
 struct op {
     struct list pending, queue, event;
     struct lane *lane;
@@ -73,6 +81,7 @@ struct op {
     int64_t seq;   /* -1 for messages */
     uint64_t digest, origins;
     double started, deadline, event_at;
+    int64_t time; /* of one that parks: this rank's, and afterwards no less than any rank's */
     /* For the ring alone. */
     int64_t tag;
     uint64_t bytes;
@@ -123,6 +132,8 @@ struct lane {
     struct cursor *cursors; /* and the scratch memory after them; NULL between runs */
     size_t round, turn, strands;
     struct cursor few[4];
+    struct notes notes; /* the buffer of one that parks */
+    int64_t batch;      /* so many at the front of the queue are known to park on all ranks */
 };
 
 struct engine {
@@ -202,6 +213,10 @@ bool lane_trusts(const struct lane *, uint64_t origins);
 bool executor_poll(struct task *, bool light);
 void executor_arm(struct task *);
 void executor_reset(struct lane *);
+
+/* parking.c */
+void parking_begin(struct op *);
+void parking_end(struct op *);
 
 /* mailbox.c */
 enum withdrawal { WITHDRAWN, TOO_LATE, NEARLY_THERE };

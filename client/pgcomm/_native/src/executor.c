@@ -140,6 +140,7 @@ static bool begin_run(struct lane *lane, struct op *op) {
     size_t size = cursors + schedule->extents[SCRATCH];
     if (!(lane->cursors = size <= sizeof lane->few ? lane->few : malloc(size))) return false;
     op->buffers[SCRATCH] = (char *)lane->cursors + cursors;
+    if (op->parks) parking_begin(op);
     if (schedule->round_count) begin_round(lane, schedule);
     return true;
 }
@@ -152,13 +153,12 @@ void executor_reset(struct lane *lane) {
 
 static void end_run(struct lane *lane, struct op *op) {
     executor_reset(lane);
+    if (op->parks && lane->notes.time == TIME_FOLLOWS) return;
     op->schedule = NULL;
     op->doubtful = !op->halfway && !lane_trusts(lane, op->origins);
-    if (op->parks && !op->doubtful) {
-        op->state = OP_PAUSED;
-        op_leave_lane(op);
-        if (op->watched) op_event(op);
-    } else if (op->scripted || op->doubtful) {
+    if (op->parks) parking_end(op);
+    if (op->left_lane) return;
+    if (op->scripted || op->doubtful) {
         op->state = OP_PAUSED;
         op_event(op);
     } else {

@@ -89,6 +89,7 @@ bool op_submit(struct op *op, bool ordered, double timeout) {
 
 void op_resume(struct op *op) {
     op->scripted = true;
+    op->parks = false;
     if (op->doubtful) op->origins = NO_ORIGINS;
     op->lane->engine->now = engine_time(op->lane->engine);
     begin(op);
