@@ -1,7 +1,11 @@
-"""Rank processes with GPUs: stand-ins, or in tests marked `gpu` real ones."""
+"""Rank processes with GPUs: stand-ins, or in tests marked `gpu` real ones.
+
+In a rehearsal of scripts/gpu-check.sh, every process installs the stand-ins, and those pass for real.
+"""
 
 import contextlib
 import functools
+import os
 import subprocess
 import sys
 
@@ -10,6 +14,8 @@ import pytest
 
 from tests.gpu import machine, standin
 from tests.support.ranks import Process, Ranks
+
+REHEARSAL = "STANDIN_DIR" in os.environ
 
 
 @functools.cache
@@ -102,8 +108,8 @@ def _rig(request, rigs, kind):
     yield rig
     # A failed test may have left the kept processes in any state.
     rig.tidy(everything=request.session.testsfailed > failures)
-    if not rig.real:
-        assert standin.take_violations(rig.environment["STANDIN_DIR"]) == []
+    if REHEARSAL or not rig.real:
+        assert standin.take_violations(rig.environment.get("STANDIN_DIR")) == []
 
 
 @pytest.fixture(params=["standin", pytest.param("real", marks=pytest.mark.gpu)])

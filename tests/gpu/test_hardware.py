@@ -10,10 +10,12 @@ import pytest
 
 from tests.client.cli.commands import Command, run
 from tests.gpu import machine
+from tests.gpu.conftest import REHEARSAL
 from tests.gpu.machine import down, up
 from tests.support.ranks import Ranks
 
 pytestmark = pytest.mark.gpu
+unrehearsed = pytest.mark.skipif(REHEARSAL, reason="the stand-ins have no room or no kernel for it")
 
 
 async def more_than_2_to_the_31(g):
@@ -25,6 +27,7 @@ async def more_than_2_to_the_31(g):
     return [down(x[start : start + 4]).tolist() for start in (0, 2**31 - 2, 2**31 + 4)]
 
 
+@unrehearsed
 def test_an_array_of_over_2_to_the_31_elements(real_rig):
     assert Ranks(real_rig.url, real_rig.fresh(range(2))).run(more_than_2_to_the_31) == [[[3] * 4] * 3] * 2
 
@@ -62,7 +65,7 @@ async def use_cuda_while_a_kernel_waits(g, deed):
     return max(later - earlier for earlier, later in itertools.pairwise(ticks))
 
 
-@pytest.mark.parametrize("deed", ["free", "first launch"])
+@pytest.mark.parametrize("deed", ["free", pytest.param("first launch", marks=unrehearsed)])
 def test_the_loop_runs_while_cuda_calls_wait_for_a_kernel(real_rig, deed):
     """If the loop stalled with that call, rank 0 would never reach the barrier that lets the kernel end."""
     longest = real_rig.ranks(2).run(use_cuda_while_a_kernel_waits, deed, timeout=30)[0]
