@@ -69,13 +69,20 @@ def call_after_abort(comm):
 
 
 def two_threads(comm):
-    visits = standin.visits("async_error")
-    with standin.stalling("async_error"):
-        inside = threading.Thread(target=comm.check_async_error)
+    import cupy
+
+    def launch():
+        cupy.cuda.Device(machine.device).use()
+        all_reduce(comm, x)
+        down(x)
+
+    visits, x = standin.visits("launch"), up([1])
+    with standin.stalling("launch"):
+        inside = threading.Thread(target=launch)
         inside.start()
-        machine.until(lambda: standin.visits("async_error") > visits)
+        machine.until(lambda: standin.visits("launch") > visits)
         try:
-            all_reduce(comm, up([1]))
+            all_reduce(comm, x)
         finally:
             late.append(inside)
 

@@ -1,4 +1,7 @@
-"""torch's CUDA tensors, in pgcomm's own calls and through the back end. The stand-ins only pretend."""
+"""torch's CUDA tensors, in pgcomm's own calls and through the back end.
+
+On the stand-ins torch's CPU build pretends to have a GPU. Its CUDA build, in `make test-torch`, finds one.
+"""
 
 import contextlib
 import copy
@@ -15,15 +18,18 @@ import pgcomm
 from pgcomm._api.channel import scope_of
 from tests.gpu import machine, standin
 from tests.gpu.machine import down, up
+from tests.gpu.standin import torch_build
 from tests.support.ranks import hear, say
 
 pytestmark = pytest.mark.skipif(find_spec("torch") is None, reason="needs torch")
 
 
 def torch_fits_this_machine():
+    if not machine.real and torch_build.is_installed():
+        torch_build.load()
     import torch
 
-    return torch.cuda.is_available() == machine.real
+    return torch.cuda.is_available() or not machine.real
 
 
 def with_torch(rig, size=2):
@@ -31,7 +37,7 @@ def with_torch(rig, size=2):
     for process in group:
         process.start(torch_fits_this_machine)
     if not all([process.result() for process in group]):  # noqa: C419  # all results must be read
-        pytest.skip("needs torch: with CUDA on a GPU, and without on the stand-in")
+        pytest.skip("needs torch with CUDA")
     return group
 
 
@@ -40,7 +46,7 @@ def cuda(computes=True):
     """Gives the device to make tensors on."""
     import torch
 
-    if machine.real:
+    if torch.version.cuda:
         torch.cuda.set_device(machine.device)
         yield torch.device("cuda", machine.device)
         return
@@ -106,6 +112,7 @@ def test_tensors_in_pgcomms_own_calls(rig):
 
 
 def in_process_group(url, job, rank, size, function, computes=True, log=None):
+    import torch
     import torch.distributed as dist
 
     import pgcomm.torch._init_method
@@ -113,7 +120,7 @@ def in_process_group(url, job, rank, size, function, computes=True, log=None):
     if log is not None:
         logging.getLogger("pgcomm").addHandler(logging.FileHandler(log))
     with cuda(computes) as device:
-        bound = {"device_id": device} if machine.real else {}  # torch's CPU build refuses one
+        bound = {"device_id": device} if torch.version.cuda else {}  # torch's CPU build refuses one
         dist.init_process_group("pgcomm", f"{url}/{job}", timedelta(seconds=60), size, rank, **bound)
         try:
             return function(rank, device)
@@ -251,6 +258,29 @@ def test_what_torch_gives_together_is_one_nccl_group(rig, job):
     assert run(rig, job, together) == [[1] * 5] * 2
 
 
+def in_torchs_own_group(path, rank, function):
+    import torch.distributed as dist
+
+    with cuda() as device:
+        dist.init_process_group("nccl", f"file://{path}", timedelta(seconds=60), 2, rank, device_id=device)
+        try:
+            return function(rank, device)
+        finally:
+            dist.destroy_process_group()
+
+
+@pytest.mark.parametrize("function", [every_collective, train, together])
+def test_the_same_programs_hold_on_torchs_own_nccl_back_end(rig, tmp_path, function):
+    """So the stand-in passes another reading of NCCL than ours, and the tests above expect what is right."""
+    if not torch_build.is_installed():
+        pytest.skip("needs torch's CUDA build")
+    group = with_torch(rig)
+    for rank, process in enumerate(group):
+        process.start(in_torchs_own_group, tmp_path / "store", rank, function)
+    for process in group:
+        process.result()
+
+
 def run_ahead(rank, device):
     import torch
     import torch.distributed as dist
@@ -352,7 +382,7 @@ def capture(rank, device):
     x, side = torch.ones(1, device=device), torch.cuda.Stream()
     dist.all_reduce(x)
     torch.cuda.current_stream().synchronize()
-    if machine.real:
+    if torch.version.cuda:
         with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), stream=side):
             dist.all_reduce(x)
             dist.all_reduce(x, async_op=True).wait()

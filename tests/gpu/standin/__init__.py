@@ -21,10 +21,11 @@ _stubs = []
 
 
 def build(directory):
-    """Compile both libraries into `directory`."""
+    """Compile the libraries into `directory`."""
     for library, sources, links in [
         ("libcuda.so.1", ["cuda.c", "faults.c"], []),
         ("libnccl.so.2", ["nccl.c", "reduce.c", "wire.c"], [directory / "libcuda.so.1", "-lm"]),
+        ("for_torch.so", ["for_torch.c"], [directory / "libcuda.so.1", directory / "libnccl.so.2"]),
     ]:
         flags = ["-O1", "-g", "-Wall", "-shared", "-fPIC", "-pthread", f"-Wl,-soname,{library}"]
         subprocess.run(["gcc", *flags, "-o", directory / library, *sources, *links], cwd=_SOURCES, check=True)

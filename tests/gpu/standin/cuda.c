@@ -191,7 +191,7 @@ int cuDevicePrimaryCtxRetain(intptr_t *primary, int handle) {
 }
 
 int cuDevicePrimaryCtxGetState(int handle, unsigned *flags, int *active) {
-    *active = contexts >> (handle - DEVICE_HANDLE) & 1;
+    *active = contexts >> handle % DEVICE_HANDLE & 1; /* torch passes an ordinal */
     return OK;
 }
 

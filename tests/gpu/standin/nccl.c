@@ -417,11 +417,12 @@ int ncclCommDestroy(Comm *comm) {
     return SUCCESS;
 }
 
+/* torch's watchdog calls it while another thread launches, so only an end must not come in between. */
 int ncclCommGetAsyncError(Comm *comm, int *state) {
-    int status = enter(comm, "ncclCommGetAsyncError");
-    if (status != SUCCESS) return status;
-    *state = injected("async_error");
-    leave(comm);
+    bool lives = comm && !comm->ended;
+    if (lives) *state = injected("async_error");
+    if (!lives || comm->ended)
+        return FORBID("ncclCommGetAsyncError: the communicator was aborted or destroyed");
     return SUCCESS;
 }
 
