@@ -21,7 +21,7 @@ from pgcomm._runtime.steps import ELSEWHERE, Steps
 from pgcomm.errors import Error, PeerError
 from pgcomm.torch._batches import Message
 from pgcomm.torch._dynamo import untraced
-from pgcomm.torch._work import Started, TorchWork
+from pgcomm.torch._work import Started, TorchWork, complete
 
 HEAD_START = 0.2  # for the news of a failure, over the garbage that an abort gives to the peers' kernels
 
@@ -75,8 +75,7 @@ class CudaWork(TorchWork):
     def _values(self) -> list[Any]:
         if self._blocking:
             return super()._values()
-        stream = self._stream if self._copies else torch.cuda.current_stream(self._device)
-        return [part.work.queued(stream).wait() for part in self.parts]
+        return [part.work.queued(self._stream if self._copies else None).wait() for part in self.parts]
 
     def _finish(self, values: list[Any]) -> None:
         if self._copies:  # on the stream of the call, whose memory the temporary tensors are
@@ -108,13 +107,21 @@ class Cuda:
         source: int | None,
         device: torch.device,
     ) -> CudaWork:
+        self._guard_streams()
+        return CudaWork(parts, tensors, self._callbacks, source, device, self._blocking)
+
+    def complete(self, parts: Sequence[Started]) -> None:
+        """What `wait` does, for a synchronous call."""
+        self._guard_streams()
+        complete(parts if self._blocking else [Started(work.queued(), finish) for work, finish in parts])
+
+    def _guard_streams(self) -> None:
         if not self._guards_streams:
             root = scope_of(self._group)
             while root.parent is not None:
                 root = root.parent
             root.gpus().steward.before_abort = functools.partial(_before_abort, root.lane)
             self._guards_streams = True
-        return CudaWork(parts, tensors, self._callbacks, source, device, self._blocking)
 
     def start_messages(self, messages: Sequence[Message], timeout: float) -> list[Started]:
         """All those of one batch: an exchange for each tag."""

@@ -242,13 +242,14 @@ class Operations:
         """`tensors` are its result. It runs on their device, or on that of `like`."""
         self._collectives += opts is not None
         like = tensors[0] if tensors else like
-        if like is not None and like.is_cuda:
-            work: TorchWork = self._cuda.work(parts, tensors, source, like.device)
-        elif getattr(opts, "asyncOp", True) or profiler._is_profiler_enabled:
+        gpu = like.device if like is not None and like.is_cuda else None
+        if not (getattr(opts, "asyncOp", True) or profiler._is_profiler_enabled):
+            (complete if gpu is None else self._cuda.complete)(parts)
+            return self._finished
+        if gpu is None:
             work = TorchWork(parts, tensors, self._callbacks, source)
         else:
-            complete(parts)
-            return self._finished
+            work = self._cuda.work(parts, tensors, source, gpu)
         if profiler._is_profiler_enabled:
             work.show_in_profile(f"pgcomm:{kind}")
         if opts is not None:  # a collective

@@ -13,7 +13,7 @@ import cupy
 import torch
 from cupy.cuda import runtime
 
-from pgcomm.torch._cuda import CudaWork
+from pgcomm.torch import _cuda
 from tests.gpu import standin
 
 
@@ -106,6 +106,7 @@ def pretending(device, computes=True):
     names = ("current_stream", "stream", "Stream", "ExternalStream", "is_current_stream_capturing")
     patches = [
         *((torch.cuda, name, getattr(cuda, name)) for name in names),
+        (torch._C, "_cuda_getCurrentRawStream", lambda device: cuda.current_stream().cuda_stream),
         (torch.cuda, "get_device_capability", lambda device: (9, 0)),
         (torch.Tensor, "is_cuda", property(lambda tensor: not tensor.is_meta)),
         (torch.Tensor, "is_cpu", False),
@@ -114,12 +115,13 @@ def pretending(device, computes=True):
     ]
     if computes:
         patches += [
-            (CudaWork, "wait", then_compute(CudaWork.wait)),
+            (_cuda.CudaWork, "wait", then_compute(_cuda.CudaWork.wait)),
+            (_cuda.Cuda, "complete", then_compute(_cuda.Cuda.complete)),
             (torch.Tensor, "copy_", in_stream_order(torch.Tensor.copy_)),
             (torch.futures.Future, "set_result", in_stream_order(torch.futures.Future.set_result)),
         ]
     with contextlib.ExitStack() as stack:
         stack.enter_context(standin.host_memory_on(device))
         for patch in patches:
-            stack.enter_context(mock.patch.object(*patch))
+            stack.enter_context(mock.patch.object(*patch, create=True))
         yield

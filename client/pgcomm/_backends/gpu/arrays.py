@@ -41,7 +41,7 @@ class GpuArray(Array):
         return cupy.cuda.get_current_stream(self.gpu)
 
     def library_stream(self) -> Callable[[], Any]:
-        """The same as `current_stream` for CuPy's and torch's own arrays, but it does not keep this one."""
+        """Gives `current_stream` or its handle, for CuPy's and torch's arrays, and does not keep this one."""
         return functools.partial(cupy.cuda.get_current_stream, self.gpu)
 
     def allocator(self, shape: Shape) -> Callable[[], Any]:
@@ -80,7 +80,8 @@ class _Tensor(GpuArray):
         return sys.modules["torch"].cuda.current_stream(self.gpu)
 
     def library_stream(self) -> Callable[[], Any]:
-        return functools.partial(sys.modules["torch"].cuda.current_stream, self.gpu)
+        # As torch's compiled kernels ask: making a Stream would take a quarter of a call's time.
+        return functools.partial(sys.modules["torch"]._C._cuda_getCurrentRawStream, self.gpu)
 
     def allocator(self, shape: Shape) -> Callable[[], Any]:
         like = self.original

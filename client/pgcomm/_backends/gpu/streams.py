@@ -58,12 +58,12 @@ class Event:
 def stream_handle(stream: Any) -> int:
     if type(stream) is cupy.cuda.Stream:
         return stream.ptr  # type: ignore[no-any-return]
+    if type(stream) is int and stream >= 0:
+        return stream
     if hasattr(stream, "__cuda_stream__"):
         return int(stream.__cuda_stream__()[1])
     if hasattr(stream, "cuda_stream"):  # torch, before it had the protocol above
         return int(stream.cuda_stream)
-    if type(stream) is int and stream >= 0:
-        return stream
     raise TypeError(f"stream must be a CuPy or torch stream, or a stream's handle, not {stream!r}")
 
 
