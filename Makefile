@@ -30,11 +30,14 @@ test-python: .venv-$(ABI)/.installed
 		$(foreach name,bench packaging real_launchers two_launches,--ignore tests/client/cli/test_$(name).py) $(ARGS)
 
 # The torch tests and torch's own suite on other releases of torch, each of which takes about 6 GB.
+# They are CUDA builds, so they run on the stand-ins too, whose packages conflict with torch's and are kept apart.
 TORCH ?= 2.11.0 2.14.1
 test-torch: $(TORCH:%=.venv-torch-%/.installed)
 	set -e; for venv in $(^D); do \
 		$$venv/bin/pytest -n 3 --dist worksteal tests/torch_interop $(ARGS); \
 		$$venv/bin/python scripts/torch_suite.py; \
+		[ -d $$venv/standin ] || $$venv/bin/pip install --quiet --no-warn-conflicts --target $$venv/standin --group standin; \
+		PYTHONPATH=$$venv/standin $$venv/bin/pytest tests/gpu/test_torch.py; \
 	done
 
 lint: .venv/.installed

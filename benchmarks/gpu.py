@@ -15,6 +15,7 @@ the host times mean anything.
 --host-cost needs no GPU. It runs two ranks on the tests' stand-ins for CUDA and NCCL, with a launch that does
 nothing, and gives the CPU time of all threads for a repeated all-reduce: its call, its verification and its
 await, beside CuPy's bare call. Each figure is the median over the turns, on the rank where that is larger.
+With torch's CUDA build it then times `dist.all_reduce` on pgcomm's back end and on torch's NCCL one.
 """
 
 import argparse
@@ -180,6 +181,43 @@ def load_standin() -> Any:
     return import_module("tests.gpu.standin")
 
 
+Turn = tuple[int, Callable[[], Awaitable[None]]]  # how many calls it makes, and what makes them
+
+
+async def cpu_times(g: pgcomm.Group, contenders: dict[str, Turn]) -> dict[str, float]:
+    costs = collections.defaultdict(list)
+    for _ in range(TURNS):
+        for name, (calls, turn) in contenders.items():
+            await g.barrier()
+            start = time.process_time()
+            await turn()
+            costs[name].append((time.process_time() - start) / calls * 1e6)
+    medians = await g.all_reduce(np.array([statistics.median(each) for each in costs.values()]), "max")
+    return dict(zip(costs, medians.round(2).tolist(), strict=True))
+
+
+def torch_on_the_standins(rank: int) -> dict[str, Turn]:
+    """A contender for each back end, or none without torch's CUDA build."""
+    build = import_module("tests.gpu.standin.torch_build")
+    if find_spec("torch") is None or not build.is_installed():
+        return {}
+    build.load()
+    import torch
+    import torch.distributed as dist
+
+    import_module("pgcomm.torch")
+    dist.init_process_group("pgcomm", "pgcomm://")
+    x = torch.zeros(1024, device=f"cuda:{rank}")
+
+    async def turn(group: Any) -> None:
+        for _ in range(CALLS_BEFORE_AN_AWAIT):
+            dist.all_reduce(x, group=group)
+        dist.barrier()
+
+    groups = {"torch_pgcomm_us": None, "torch_nccl_us": dist.new_group(backend="nccl")}
+    return {name: (CALLS_BEFORE_AN_AWAIT, partial(turn, group)) for name, group in groups.items()}
+
+
 async def measure_host_cost() -> None:
     standin = load_standin()
     standin.install()
@@ -202,25 +240,23 @@ async def measure_host_cost() -> None:
                     await work
 
         few = CALLS_IN_A_TURN // 20
-        contenders: dict[str, tuple[int, Callable[[], Awaitable[None]]]] = {
+        contenders: dict[str, Turn] = {
             "pgcomm_us": (CALLS_IN_A_TURN, partial(in_bursts, CALLS_IN_A_TURN, CALLS_BEFORE_AN_AWAIT)),
             "cupy_us": (CALLS_IN_A_TURN, bare),
             "pgcomm_awaited_us": (few, partial(in_bursts, few, 1)),
         }
-        costs = collections.defaultdict(list)
-        for _ in range(TURNS):
-            for name, (calls, turn) in contenders.items():
-                await g.barrier()
-                start = time.process_time()
-                await turn()
-                costs[name].append((time.process_time() - start) / calls * 1e6)
-        medians = await g.all_reduce(np.array([statistics.median(each) for each in costs.values()]), "max")
+        costs = await cpu_times(g, contenders)
         communicator.destroy()
+        if through_torch := torch_on_the_standins(g.rank):
+            costs |= await cpu_times(g, through_torch)
+            sys.modules["torch"].distributed.destroy_process_group()
         if g.rank == 0:
-            ours, theirs, awaited = medians
+            ours, theirs, awaited, *of_torch = costs.values()
             print(f"CPU time for a repeated all-reduce on two ranks, in µs. CuPy's bare call: {theirs:.2f}.")
             print(f"pgcomm: {ours:.2f} in bursts of {CALLS_BEFORE_AN_AWAIT}, {awaited:.0f} one by one.")
-            print(json.dumps(dict(zip(costs, medians.round(2).tolist(), strict=True))))
+            if of_torch:
+                print("Through torch: {:.1f} on pgcomm's back end, {:.1f} on its NCCL one.".format(*of_torch))
+            print(json.dumps(costs))
 
 
 def ranks_for_this_machine(wanted: int | None) -> int:

@@ -345,6 +345,32 @@ def test_a_query_that_fails_is_not_taken_for_free_buffers(standin_rig):
     assert "may still write to the arrays" in message
 
 
+async def cut_short(g):
+    """Repeats run ahead until some rank cancels one. Whatever has succeeded by then must be right."""
+    draw, right = random.Random(g.rank), 0
+    for _ in range(12):
+        await g.all_reduce(up([0]))
+        xs, works = up(np.arange(200).reshape(-1, 1) + g.rank), []
+        last = draw.randrange(200)
+        for index in range(200):
+            works.append(g.all_reduce(xs[index]))
+            if draw.random() < 0.05:
+                await asyncio.wait([asyncio.ensure_future(draw.choice(works))])
+            if index == last and not works[-1].cancel():
+                g.abort("it had ended")
+        outcomes = await asyncio.gather(*works, return_exceptions=True)
+        good = [index for index, each in enumerate(outcomes) if not isinstance(each, BaseException)]
+        assert good == list(range(len(good)))
+        assert down(xs)[good, 0].tolist() == [3 * index + 3 for index in good]
+        right += len(good)
+        g = await g.regroup()
+    return right
+
+
+def test_an_abort_amid_repeats_lets_no_wrong_result_through(rig):
+    assert any(rig.ranks(3).run(cut_short))
+
+
 async def interrupted(g):
     await g.all_reduce(up([1]))
     await g.barrier()

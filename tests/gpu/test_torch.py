@@ -79,6 +79,11 @@ async def tensors(g):
                 x = tensor([[1, 2], [3, 4]], dtype)
                 await g.all_reduce(x.T if g.rank else x)
                 assert x.tolist() == [[2, 5], [5, 8]]
+            (y,) = await g.exchange([(tensor([7]), g.rank)], [(tensor([0]), g.rank)])
+            assert y.tolist() == [7]
+            if torch.version.cuda and torch.cuda.device_count() > machine.device + 2:
+                await g.all_reduce(tensor([1]))
+                assert (await g.all_reduce(tensor([1]).to(machine.device + 2))).tolist() == [2]
         assert cupy.get_default_memory_pool().total_bytes() == pooled
 
         weights = tensor([g.rank]).requires_grad_()

@@ -97,7 +97,7 @@ class Work(Coroutine[Any, Any, T], Generic[T]):
         return self._deliver()
 
     def queued(self, stream: Any = None) -> "Work[T]":
-        """Ends once the ranks have agreed and `stream` (default: the current one) is ordered after this work.
+        """Ends once `stream` (default: the current one) is ordered after this work, which can still fail.
 
         On host arrays that is when the work is finished. Cancelling it cancels the work.
         """

@@ -48,9 +48,9 @@ class GpuArray(Array):
         """Its arrays come from the memory of the current stream. Call it while their device is current."""
         return functools.partial(cupy.empty, shape, self.data.dtype)
 
-    def scratch(self, nbytes: int, stream: Any) -> Any:
-        """CuPy's pointer to memory from this array's library, for pgcomm's `stream`, which is current."""
-        return cupy.cuda.alloc(nbytes)
+    def scratch(self, gpu: int, stream: Any) -> Any:
+        """CuPy's pointer to room for its elements, from its library. `gpu` and pgcomm's `stream` are current."""
+        return cupy.cuda.alloc(self.data.nbytes)
 
     def new(self, shape: Shape) -> "GpuArray":
         """It comes from the memory of `self.stream`, on which its last user may still have work queued."""
@@ -87,11 +87,11 @@ class _Tensor(GpuArray):
         like = self.original
         return functools.partial(sys.modules["torch"].empty, shape, dtype=like.dtype, device=like.device)
 
-    def scratch(self, nbytes: int, stream: Any) -> Any:
+    def scratch(self, gpu: int, stream: Any) -> Any:
         # torch's allocator may hold all of the GPU's memory, and leave none for CuPy's pool.
-        torch, device = sys.modules["torch"], self.original.device
+        torch, device = sys.modules["torch"], self.original.device if gpu == self.gpu else gpu
         with torch.cuda.stream(torch.cuda.ExternalStream(stream.ptr, device)):
-            return _from_tensor(torch.empty((nbytes,), dtype=torch.uint8, device=device)).data.data
+            return _from_tensor(torch.empty((self.data.nbytes,), dtype=torch.uint8, device=device)).data.data
 
     def _allocate(self, shape: Shape) -> GpuArray:
         with sys.modules["torch"].cuda.stream(self.stream):

@@ -7,8 +7,6 @@ a communicator while it allocates or launches a copy, either of which may wait f
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, cast
 
-import cupy
-
 from pgcomm._backends.gpu.arrays import GpuArray
 from pgcomm._backends.gpu.reductions import BYTE, nccl_reduction
 from pgcomm._backends.gpu.staging import Staging, needs_staging
@@ -138,7 +136,7 @@ def set_aside(source: GpuArray, held: list[Any]) -> Plan:
     """A send to this rank itself: appends a copy to `held`, so that the send need not wait for its recv."""
 
     def plan(staging: Staging) -> list[NcclCall]:
-        held.append(cupy.cuda.alloc(source.data.nbytes))
+        held.append(staging.room_for(source))
         return copy_out(source, held[0].ptr)(staging)
 
     return plan

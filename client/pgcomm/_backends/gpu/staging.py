@@ -49,6 +49,10 @@ class Staging:
         Event(like.gpu, for_any_thread(stream_handle(like.stream))).precede(self._stream.ptr)
         return arrays
 
+    def room_for(self, array: GpuArray) -> Any:
+        """A pointer to new memory on this GPU."""
+        return array.scratch(self._device, self._stream)
+
     def copy(self, target: int, source: int, nbytes: int) -> None:
         if nbytes:
             runtime.memcpyAsync(target, source, nbytes, runtime.memcpyDefault, self._stream.ptr)
@@ -71,9 +75,9 @@ class Staging:
             self._dense[array] = data.data
             if not data.flags.c_contiguous:
                 with self._beside(array) as stream:
-                    self._dense[array] = array.scratch(data.nbytes, stream)
+                    self._dense[array] = array.scratch(array.gpu, stream)
             elsewhere = array.gpu != self._device
-            self._here[array] = cupy.cuda.alloc(data.nbytes) if elsewhere else self._dense[array]
+            self._here[array] = self.room_for(array) if elsewhere else self._dense[array]
         return int(self._here[array].ptr)
 
     def _packed_and_strided(self, array: GpuArray) -> tuple[Any, Any]:
