@@ -49,7 +49,7 @@ class GpuArray(Array):
         return functools.partial(cupy.empty, shape, self.data.dtype)
 
     def scratch(self, gpu: int, stream: Any) -> Any:
-        """CuPy's pointer to room for its elements, from its library. `gpu` and pgcomm's `stream` are current."""
+        """CuPy's pointer to as much memory, from its library. `gpu` and pgcomm's `stream` are current."""
         return cupy.cuda.alloc(self.data.nbytes)
 
     def new(self, shape: Shape) -> "GpuArray":
