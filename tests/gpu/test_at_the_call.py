@@ -212,6 +212,33 @@ def test_neither_await_nor_commit_passes_a_peers_unfinished_kernel(standin_rig):
     assert standin_rig.ranks(2).run(commit_behind_a_kernel) == [(True, 2)] * 2
 
 
+async def hear_of_the_end_first(g):
+    """Rank 1's background thread learns that the generation is over before it has read rank 0's word."""
+    await g.all_reduce(up([1]))
+    await g.barrier()
+    if g.rank == 0:
+        with standin.stalling("event_query"):
+            work = g.all_reduce(up([1]))
+            hear()
+        await work
+        say()
+        return hear()
+    work, (ledger,) = g.all_reduce(up([1])), g._scope._gpus.steward.ledgers.values()
+    machine.until(lambda: ledger._round)
+    g._generation.session.background.call(lambda: (say(), hear(), g.abort("the test ends it")))
+    return down(await work)[0]
+
+
+def test_what_has_ended_on_a_peer_ends_here_too_though_the_generation_is_over(standin_rig):
+    early, late = group = standin_rig.ranks(2)
+    group.start(hear_of_the_end_first)
+    early.tell(late.hear())
+    late.tell(early.hear())
+    assert late.result() == 2
+    early.tell()
+    early.result()
+
+
 async def unawaited(g):
     await g.all_reduce(up([1]))
     await asyncio.sleep(0.15)  # the owner's thread falls asleep
@@ -349,13 +376,14 @@ async def cut_short(g):
     """Repeats run ahead until some rank cancels one. Whatever has succeeded by then must be right."""
     draw, right = random.Random(g.rank), 0
     for _ in range(12):
-        await g.all_reduce(up([0]))
+        with contextlib.suppress(pgcomm.PeerError):
+            await g.all_reduce(up([0]))
         xs, works = up(np.arange(200).reshape(-1, 1) + g.rank), []
         last = draw.randrange(200)
         for index in range(200):
             works.append(g.all_reduce(xs[index]))
             if draw.random() < 0.05:
-                await asyncio.wait([asyncio.ensure_future(draw.choice(works))])
+                await asyncio.gather(draw.choice(works), return_exceptions=True)
             if index == last and not works[-1].cancel():
                 g.abort("it had ended")
         outcomes = await asyncio.gather(*works, return_exceptions=True)

@@ -43,13 +43,19 @@ class Steward:
                 if (now_awaited := self._step()) != awaited:  # the engine looks at each new tuple's work
                     awaited = now_awaited
                 yield awaited
+            yield from self._until_halted()
+            for ledger in self.ledgers.copy().values():  # what has arrived counts, as it did on the peers
+                ledger.step(-math.inf)
         except Exception as error:  # the operations must end all the same
             self._engine.give_up(f"raised {type(error).__name__}: {error}")
+            yield from self._until_halted()
+        yield from self._end_all()
+
+    def _until_halted(self) -> Steps[None]:
         self._own.shielded = True
         self._call_order.watch({})
         while not self._engine.failed:
             yield ELSEWHERE
-        yield from self._end_all()
 
     def _step(self) -> Awaited:
         ledgers = self.ledgers.copy()
