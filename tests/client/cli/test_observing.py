@@ -78,6 +78,35 @@ def test_a_signal_that_reaches_a_rank_before_its_launcher_blames_nobody(daemon, 
     wait_until(lambda: described(daemon, job)["endings"][0]["cause"] == "stopped", "the launcher is heard")
 
 
+def test_a_stop_blames_none_of_the_children_that_a_rank_has_started(daemon, job, tmp_path):
+    script = write_script(
+        tmp_path,
+        """
+        import multiprocessing, signal, time, numpy as np, pgcomm
+
+        def work(rank):
+            with pgcomm.blocking.join(rank=rank, size=2) as g:
+                g.barrier()
+                print("under way", flush=True)
+                g.recv(np.ones(1), 0) if rank else time.sleep(600)
+
+        if __name__ == "__main__":
+            spawn = multiprocessing.get_context("spawn")
+            children = [spawn.Process(target=work, args=[rank]) for rank in range(2)]
+            signal.signal(signal.SIGTERM, lambda *_: children[0].terminate())  # and the other sees it go
+            for child in children:
+                child.start()
+            children[1].join()
+        """,
+    )
+    with Command(*PGCOMM, "run", "-n", 1, "--url", daemon.url, "--job", job, script) as launcher:
+        launcher.read_until("under way")
+        launcher.send_signal(signal.SIGTERM)
+        launcher.finish()
+    wait_until(lambda: described(daemon, job)["endings"], "it has ended")
+    assert described(daemon, job)["endings"][0]["cause"] == "stopped"
+
+
 def test_a_whole_run_is_traced_though_a_rank_is_killed(tmp_path):
     path, temporary = tmp_path / "trace.json", tmp_path / "temporary"
     temporary.mkdir()

@@ -42,20 +42,20 @@ def prctl(option: int, value: int) -> None:
         raise OSError(ctypes.get_errno(), f"prctl({option}) failed")
 
 
-def descendants() -> list[int]:
+def descendants(*ancestors: int) -> list[int]:
     children = defaultdict(list)
     for pid in filter(str.isdigit, os.listdir("/proc")):
         with contextlib.suppress(OSError, IndexError), open(f"/proc/{pid}/stat", "rb") as stat:
             parent = stat.read().rpartition(b")")[2].split()[1]
             children[int(parent)].append(int(pid))
-    found = children.pop(os.getpid(), [])
+    found = [child for ancestor in ancestors for child in children.pop(ancestor, [])]
     for process in found:
         found.extend(children.pop(process, []))
     return found
 
 
 def signal_descendants(number: int) -> None:
-    for pid in descendants():
+    for pid in descendants(os.getpid()):
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.kill(pid, number)
 

@@ -23,6 +23,7 @@ from pgcomm._cli.launcher.first_cause import (
     last_words,
 )
 from pgcomm._cli.launcher.process import Process, any_of
+from pgcomm._cli.launcher.reaper import descendants
 from pgcomm._cli.launcher.tracing import Tracing
 from pgcomm._control import own_daemon
 from pgcomm._control.ask import ask_daemon
@@ -218,6 +219,7 @@ class _Supervisor:
             cause = None if job.cancelled() or job.exception() else job.result()
             why = "failed" if cause is None else f"saw that {describe_exit(cause)}"
         host, pids = socket.gethostname(), [each.pid for each in stopping if each.pid]
+        pids += descendants(*pids)  # they go too, and may have joined groups of their own
         exits = [m.Exit(each.pid, how_it_exited(each)) for each in failed if each.pid]
         return m.Stop(host, f"its launcher on {host} {why}", pids, exits)
 
