@@ -36,6 +36,8 @@ log = logging.getLogger("pgserver")
 
 ALIVE = m.Ok()  # the reply to a heartbeat: this very object reveals no state
 
+MOST_TRACES = 32  # of one job at a time, since each holds megabytes until its last rank has answered
+
 _NOTICES = frozenset({m.Ack, m.Withdraw, m.Report, m.Gone, m.Heartbeat})
 _SERIALS_PER_RUN = 2**40
 
@@ -329,7 +331,7 @@ class Daemon:
                     waiting.answer(waiting.withdraw()())
             case m.Goodbye():
                 request.answer(m.Ok())
-                session.parting = message.reason
+                session.parting = printable(message.reason, 200) if message.reason else None
                 self.roster.end(session)
             case m.Explain():
                 self._explain(request)
@@ -371,18 +373,22 @@ class Daemon:
 
     def _trace(self, request: Request, message: m.Trace) -> None:
         request.session.rights.require(message.job)
-        group = self.jobs[message.job].groups.get(message.group) if message.job in self.jobs else None
-        if group is None or group.generation is None:
+        job = self.jobs.get(message.job)
+        group = job.groups.get(message.group) if job else None
+        if job is None or group is None or group.generation is None:
             raise refusal(
                 Code.INVALID, f"the job has no group {printable(message.group, 100)!r} that has formed"
             )
+        if job.traces == MOST_TRACES:
+            raise refusal(Code.LIMIT, f"{MOST_TRACES} requests for the job's timelines are waiting already")
+
+        def reply(found: object) -> None:
+            job.traces -= 1
+            request.answer(m.Ok(found))
+
+        job.traces += 1
         request.wait(lambda: withdrawn("the ranks have not answered yet"))
-        status.trace(
-            request.session.agenda.timers,
-            group.generation,
-            message,
-            lambda found: request.answer(m.Ok(found)),
-        )
+        status.trace(request.session.agenda.timers, group.generation, message, reply)
 
     def _explain(self, request: Request) -> None:
         """All the ranks of a stuck group ask at about one time, so they share an answer."""

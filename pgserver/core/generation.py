@@ -15,7 +15,7 @@ from pgproto.schema import Ranks
 from pgproto.text import duration, name_ranks, parse_ranges, printable, ranges
 from pgserver.core import verdicts
 from pgserver.core.agenda import Agenda, Steps
-from pgserver.core.member import Member, Outline, inquire
+from pgserver.core.member import LONGEST_LANE, Member, Outline, inquire
 from pgserver.core.pacing import Pacing
 from pgserver.core.refusal import Refusal, refusal, withdrawn
 from pgserver.core.session import Request, answer_all
@@ -25,7 +25,6 @@ from pgserver.core.store import Store
 REPORT_TIMEOUT = 0.25
 LEFT, DIED = "left the group", "died"
 KEPT_CLOSED_LANES = 1024
-LONGEST_LANE = 2**14  # of those that are remembered as closed
 LONGEST_TEXT = 2**15  # of a fault, since it goes to every member and is kept with the job
 
 
@@ -92,7 +91,7 @@ class Generation:
 
     def leave(self, rank: int, reason: str | None) -> None:
         """Leaving in good order ends the generation only if somebody waits for the leaver."""
-        self.gone[rank] = printable(reason, 200) if reason else LEFT
+        self.gone[rank] = reason or LEFT
         for gate in list(self._gates.values()):
             self._check_leavers(gate.first)
 

@@ -42,6 +42,7 @@ class Job:
         self._watchers: JobWatchers = {}
         self.store = Store(context, self.agenda, self.quota, self._watchers, (name,))
         self.connected = 0  # of its sessions
+        self.traces = 0  # requests for its timelines that wait for its ranks
         self.idle_since = 0.0
         self.expiry: Timer | None = None  # while none is connected
         self.sessions: dict[Session, None] = {}

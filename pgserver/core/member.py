@@ -16,6 +16,7 @@ ENTRY_WEIGHT = 160
 GROUP_STEPS = 50_000  # kept of one group's histories, and of its waits: a verdict is a pass over them
 FEWEST_STEPS = 16  # kept of each member's, however large the group
 LONGEST_STACKS = 32 * 1024
+LONGEST_LANE = 2**14  # of the names that outlast a report: as closed, or in a verdict on stragglers
 
 _PLAIN = m.Inquire(0)
 
@@ -115,9 +116,7 @@ class Member:
             if step.seq is not None and step.seq >= progress.get(step.lane, step.seq):
                 progress[step.lane] = step.seq
         entries = len(progress) + sum(len(step.signature) for step in (*waiting, *history))
-        size -= sum(len(each.totals) for each in report.waits) + len(
-            report.timeline.entries if report.timeline else b""
-        )
+        size += sum(len(step.lane) for step in waited) - _passing_bytes(report)
         weight = size + len(stacks) + STEP_WEIGHT * (len(waiting) + len(history)) + ENTRY_WEIGHT * entries
         if not quota.has_room_for_reports(weight):  # what is left fits the member's own weight
             waiting, history = list(map(_outline, waiting[:1])), list(map(_outline, history[-1:]))
@@ -133,6 +132,12 @@ class Member:
         for inquiry in [each for each in self._listeners if each <= report.inquiry]:
             if listener := self._listeners.pop(inquiry, None):
                 listener[1](report)
+
+
+def _passing_bytes(report: m.Report) -> int:
+    """Of the parts that go to whoever asked for them, and are not kept."""
+    entries = report.timeline.entries if report.timeline else b""
+    return len(entries) + sum(len(each.totals) for each in report.waits)
 
 
 def _weigh(join: m.Join) -> int:

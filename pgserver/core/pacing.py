@@ -14,7 +14,7 @@ from pgproto.limits import MOST_WAITS_LANES
 from pgproto.text import parse_ranges, printable
 from pgserver.core import stragglers
 from pgserver.core.clock import Timer, Timers
-from pgserver.core.member import Member, inquire
+from pgserver.core.member import LONGEST_LANE, Member, inquire
 
 PACES_PER_SECOND = 500  # for the whole daemon; a mix of large and small groups may take twice that
 LOOKS_PER_SECOND = 10
@@ -88,7 +88,8 @@ class Pacing:
         rank_of = {self._members[rank]: rank for rank in suspects}
 
         def keep(member: Member, report: m.Report) -> None:
-            waits[rank_of[member]] = report.waits[:MOST_WAITS_LANES]
+            listed = report.waits[:MOST_WAITS_LANES]
+            waits[rank_of[member]] = [each for each in listed if len(each.lane) <= LONGEST_LANE]
 
         def ask_peers(silent: list[Member]) -> None:
             if not silent and not self._closed:

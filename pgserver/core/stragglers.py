@@ -12,6 +12,7 @@ straggler is behind in nearly all of so many that chance is ruled out.
 """
 
 import math
+import operator
 import statistics
 from array import array
 from collections.abc import Collection, Mapping, Sequence
@@ -50,6 +51,11 @@ class _Totals(NamedTuple):
 
     def during(self, series: Sequence[float], after: int, until: int) -> float:
         return series[until - self.first] - series[after - self.first]
+
+    def waits(self, after: int, until: int) -> list[float]:
+        """In each of those collectives."""
+        inside = self.inside[after - self.first : until - self.first + 1]
+        return list(map(operator.sub, inside[1:], inside))
 
 
 class _Stretch(NamedTuple):
@@ -106,9 +112,9 @@ class _Lane:
                 if self._last - start >= count and (cost := self._cost(rank, start, count, misses, shortest)):
                     behind[rank] = window, start, cost
                     break
-        found = []
+        found, times_last = [], self._times_last({rank: start for rank, (_, start, _) in behind.items()})
         for rank, (window, start, cost) in behind.items():
-            last, whole = self._times_last(rank, start, behind), self._stretch(start, self._last)[rank]
+            last, whole = times_last[rank], self._stretch(start, self._last)[rank]
             alone = len(behind) == 1
             finding = Finding(rank, self._name, window, self._last - start, last, alone, cost, self._on_gpu)
             found.append((finding, 1 - whole.outside / whole.elapsed))
@@ -142,12 +148,18 @@ class _Lane:
         extra = max(0.0, own - statistics.median_low(starved.values()))
         return (extra + own / 4) / self._stretch(start, self._last)[rank].elapsed
 
-    def _times_last(self, rank: int, start: int, stragglers: Collection[int]) -> int:
-        own, others = self._ranks[rank], [each for key, each in self._ranks.items() if key not in stragglers]
-        return sum(
-            all(own.during(own.inside, at, at + 1) < each.during(each.inside, at, at + 1) for each in others)
-            for at in range(start, self._last)
-        )
+    def _times_last(self, starts: Mapping[int, int]) -> dict[int, int]:
+        """For each of these stragglers: how often since its start it waited less than all who are none."""
+        if not starts:
+            return {}
+        start = min(starts.values())
+        waits = {rank: each.waits(start, self._last) for rank, each in self._ranks.items()}
+        others = [each for rank, each in waits.items() if rank not in starts]
+        least = list(map(min, zip(*others, strict=True)))
+        return {
+            rank: sum(map(operator.lt, waits[rank][own - start :], least[own - start :]))
+            for rank, own in starts.items()
+        }
 
     def _stretch(self, after: int, until: int) -> dict[int, _Stretch]:
         if (after, until) not in self._stretches:

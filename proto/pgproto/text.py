@@ -38,7 +38,7 @@ def is_ranges(text: str) -> bool:
 def parse_ranges(text: str, size: int) -> list[int]:
     """Read `0-2,7`, keeping the ranks below `size` that come in ascending order."""
     ranks: list[int] = []
-    for run in filter(None, text.split(",")):
+    for run in filter(None, text.split(",", size)[:size]):  # there are no more runs than ranks
         first, _, last = run.partition("-")
         floor = ranks[-1] + 1 if ranks else 0
         ranks.extend(range(max(int(first), floor), min(int(last or first) + 1, size)))

@@ -57,6 +57,7 @@ def test_ranks_survive_being_written_as_ranges(ranks):
 def test_ranges_are_short_and_never_give_more_ranks_than_there_are():
     assert ranges([7, 1, 0, 2]) == "0-2,7"
     assert parse_ranges("0-999999999,0-999999999", 3) == [0, 1, 2]
+    assert parse_ranges("0,1,2,what follows is not even read", 3) == [0, 1, 2]
 
 
 @given(st.lists(st.sampled_from("abcd")))

@@ -239,3 +239,19 @@ def test_a_rank_that_is_first_to_say_that_a_wait_has_ended_is_not_late_for_it(wo
     members[0].notify(m.Report(0))
     asked = world.client("").start(m.Status("job", ranks="1"))
     assert states(asked.reply.value["jobs"][0]["groups"][0]) == {"waiting": "1-2", "running": "0"}
+
+
+def test_little_is_kept_of_a_long_goodbye(world):
+    members = world.group(2)
+    members[0].ask(m.Goodbye("\x1b" + "x" * 500_000))
+    kept = world.daemon.jobs["job"].groups["world"].generation.members[0].session.parting
+    assert look(world)["groups"][0]["ranks"][0]["fate"] == kept == "\\x1b" + "x" * 199 + "..."
+
+
+def test_the_lane_of_a_wait_that_has_ended_counts_against_the_job_while_it_is_kept(world):
+    members, quota = world.group(2), world.daemon.jobs["job"].quota
+    wait_in(members[:1], dataclasses.replace(WAIT, lane="x" * 500_000))
+    members[0].notify(m.Report(0))
+    assert quota.reports > 500_000
+    members[0].notify(m.Report(0))
+    assert quota.reports < 50_000

@@ -1,5 +1,6 @@
 """Who is named as a straggler, in simulated jobs. Nothing here depends on real time."""
 
+import dataclasses
 import math
 import random
 import struct
@@ -60,6 +61,13 @@ def test_a_verdict_outlasts_a_few_steps_in_which_the_straggler_keeps_up():
 def test_all_ranks_of_a_slow_host_are_named():
     found = find(Simulation(8).steps(100, late({6: 0.004, 7: 0.004})))
     assert sorted((each.rank, each.alone) for each in found) == [(6, False), (7, False)]
+
+
+def test_the_times_that_a_straggler_was_not_last_are_not_counted():
+    job = Simulation(4)
+    for step in range(200):
+        job.steps(1, late({1: 0.01, 2: 0.011 * (step % 10 == 0)}))
+    assert [(each.rank, each.last, each.operations) for each in find(job)] == [(1, 90, 100)]
 
 
 NOISE = {
@@ -233,6 +241,14 @@ def test_a_verdict_from_gpu_operations_says_whose_times_they_are():
         job.collective(device="cuda")
     report_for(world, world.group(2), job)
     assert job_status(world)["groups"][0]["verdict"].endswith("(by the hosts' times, not the GPUs')")
+
+
+def test_no_verdict_holds_on_to_a_huge_name():
+    world, job = World(), Simulation(2).steps(100, late({1: 0.01}))
+    waits = job.waits
+    job.waits = lambda rank: [dataclasses.replace(each, lane="x" * 500_000) for each in waits(rank)]
+    report_for(world, world.group(2), job)
+    assert job_status(world)["groups"][0]["stragglers"] == []
 
 
 @pytest.mark.parametrize("mesh", [False, True])
