@@ -43,9 +43,7 @@ class IdleExit(Service):
             await asyncio.sleep(PAUSE)
             earlier, requests = requests, self.server.counters.requests.total()
             used = requests > earlier or (requests and self.server.connections)
-            had_job = had_job or any(
-                self.server.daemon.jobs
-            )  # `pgcomm status` may come first, and names none
+            had_job = had_job or any(self.server.daemon.jobs)  # `pgcomm status` names none
             left = GRACE if used and had_job else left - PAUSE
         signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])  # a private daemon has it blocked
         signal.raise_signal(signal.SIGTERM)

@@ -37,9 +37,9 @@ def operations_in(path):
 
 
 def assert_aligned(path):
-    """No all-reduce of the whole group ends on one rank before it is called on another.
+    """The ranks' slices of an all-reduce overlap, as they cannot if their clocks are apart.
 
-    The core reads the clock once for each poll, so an end may be early if the rank lost its core in that one.
+    Not always: the clock is read once for each poll, so an end is early if the rank lost its core in it.
     """
     error = 2e6 * json.loads(path.read_text())["otherData"]["clock_error_seconds"] + 1000
     assert error < 60e6, "the clocks were not read through the daemon"

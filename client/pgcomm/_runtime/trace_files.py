@@ -49,10 +49,8 @@ class Writer:
 def read_all(folder: Path) -> Iterator[m.Timeline]:
     for path in folder.glob("*.notes"):
         timeline, calls, readings = None, [], []
-        with (
-            path.open("rb") as file,
-            contextlib.suppress(ValueError, TypeError, ProtocolError),
-        ):  # a full disk
+        # A full disk may have cut a note short.
+        with path.open("rb") as file, contextlib.suppress(ValueError, TypeError, ProtocolError):
             for kind, fields in msgpack.Unpacker(file):
                 if kind == "Timeline":
                     timeline = from_fields(m.Timeline, fields)

@@ -40,8 +40,13 @@ def test_it_follows_a_job_from_start_to_failure(page):
             expect(page.locator(".verdict")).to_contain_text("rank 42 (node5, pid 1042) last finished")
             expect(page.locator('.grid i[data-state="waiting"]')).to_have_count(99)
             expect(page).to_have_title("(1) pgcomm")
-            (red, _, blue), (others_red, _, others_blue) = colour(cell(page, 42)), colour(cell(page, 7))
-            assert red > blue + 100 and others_red < others_blue
+
+            def stands_out():
+                """On a busy machine, any one status may find these ranks silent."""
+                (red, _, blue), (others_red, _, others_blue) = colour(cell(page, 42)), colour(cell(page, 7))
+                return red > blue + 100 and others_red < others_blue
+
+            wait_until(stands_out, "the late rank has a colour of its own")
 
             cell(page, 42).click()
             expect(page.locator("#steps tr").last).to_contain_text("finished all_reduce #117")

@@ -22,12 +22,12 @@ class Tracing(contextlib.ExitStack):
 
     def write(self, job: str, ranks: Iterable[Process]) -> str:
         """Returns a line for the user."""
-        timelines = list(trace_files.read_all(Path(self._folder)))
         exits = {
             each.pid: (each.exit_time, how_it_exited(each)) for each in ranks if each.pid and each.failed
         }
         try:
             with self._file:
+                timelines = list(trace_files.read_all(Path(self._folder)))
                 operations = chrome_trace.write(self._file, job, timelines, exits)
         except OSError as error:
             return f"could not write the trace to {self._path}: {error.strerror}"
