@@ -2,6 +2,8 @@
 
 import asyncio
 import contextlib
+import gc
+import logging
 import random
 import re
 from unittest import mock
@@ -257,7 +259,13 @@ async def opposite_orders(g, overlap, values):
         for call in both:
             await call()
         works = [call() for call in both[:: 1 - 2 * g.rank]]
-        return [await caught(work) for work in works]
+        with mock.patch.object(logging.getLogger("pgcomm"), "error") as logged:
+            errors = [await caught(work) for work in works]
+            wait_until_all_is_freed()
+            await g.close()
+            gc.collect()
+        assert not logged.called
+        return errors
 
 
 def overlapping(wanted=True):

@@ -326,6 +326,15 @@ def until_done(work: Work[Any]) -> Generator[Any, None, None]:
         yield from work._sleep()
 
 
+async def unlogged(work: Work[T]) -> T:
+    """Await it. If that is cancelled just as it fails, the failure is dropped and not logged."""
+    try:
+        return await work
+    finally:
+        if work._unseen is not None:
+            work._unseen.error = None
+
+
 def succeeded(work: Work[Any]) -> bool:
     return work._done and work._error is None
 

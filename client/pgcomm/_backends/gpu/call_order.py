@@ -16,7 +16,7 @@ from pgcomm._membership.generation import Generation
 from pgcomm._runtime.background import Task
 from pgcomm._runtime.operation import Lane
 from pgcomm._runtime.steps import Disagreement
-from pgcomm._runtime.work import Work
+from pgcomm._runtime.work import Work, unlogged
 from pgcomm.errors import Error
 
 SUSPECT_AFTER = 0.2
@@ -86,12 +86,11 @@ class CallOrder:
         ours, site = operation.title, describe_site(*operation.site)
         post = msgpack.packb([self._generation.formed.rank, ours, site])
         try:
-            await self._store.set(f"waits/{here}/{there}", post, ttl=POST_LIFE)
-            peer, theirs, their_site = msgpack.unpackb(
-                await self._store.get(f"waits/{there}/{here}", math.inf)
-            )
+            await unlogged(self._store.set(f"waits/{here}/{there}", post, ttl=POST_LIFE))
+            answer = await unlogged(self._store.get(f"waits/{there}/{here}", math.inf))
         except Error:  # the generation is over anyway
             return
+        peer, theirs, their_site = msgpack.unpackb(answer)
         field = "order of GPU collectives"
         breach = Disagreement(
             peer,

@@ -15,6 +15,7 @@ from pgcomm._backends.gpu.library import load_nccl, nccl_version_text
 from pgcomm._backends.gpu.owner import Owner
 from pgcomm._base.log import log
 from pgcomm._control.store import Store
+from pgcomm._runtime.work import unlogged
 from pgproto.text import name_ranks, printable
 
 
@@ -82,13 +83,13 @@ async def set_up(
     """
     key = hashlib.blake2b(repr((user, list(ranks), list(devices))).encode(), digest_size=16).hexdigest()
     seat = await owner.call(lambda: _seat(ranks[index], devices[index]))
-    await store.set(f"{key}/{index}", msgpack.packb(seat), timeout=math.inf)
+    await unlogged(store.set(f"{key}/{index}", msgpack.packb(seat), timeout=math.inf))
     if index == 0:
-        posted = await store.multi_get([f"{key}/{each}" for each in range(len(ranks))], math.inf)
+        posted = await unlogged(store.multi_get([f"{key}/{each}" for each in range(len(ranks))], math.inf))
         refusal = objection([Seat(*msgpack.unpackb(each)) for each in posted])
         made = None if refusal else await owner.call(load_nccl().get_unique_id)
-        await store.set(key, msgpack.packb([refusal, made]), timeout=math.inf)
-    refusal, unique_id = msgpack.unpackb(await store.get(key, math.inf))
+        await unlogged(store.set(key, msgpack.packb([refusal, made]), timeout=math.inf))
+    refusal, unique_id = msgpack.unpackb(await unlogged(store.get(key, math.inf)))
     if refusal:
         raise Unfit(refusal)
     log.info(
