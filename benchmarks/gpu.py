@@ -198,10 +198,10 @@ async def cpu_times(g: pgcomm.Group, contenders: dict[str, Turn]) -> dict[str, f
 
 def torch_on_the_standins(rank: int) -> dict[str, Turn]:
     """A contender for each back end, or none without torch's CUDA build."""
-    build = import_module("tests.gpu.standin.torch_build")
-    if find_spec("torch") is None or not build.is_installed():
+    build = load_standin().torch_build
+    if not build.is_installed():
         return {}
-    build.load()
+    build.replace_kernels()
     import torch
     import torch.distributed as dist
 

@@ -407,17 +407,19 @@ def test_an_abort_amid_repeats_lets_no_wrong_result_through(rig):
     assert any(rig.ranks(3).run(cut_short))
 
 
-async def interrupted(g):
+async def interrupted(g, where):
     await g.all_reduce(up([1]))
     await g.barrier()
     if g.rank == 1:
         return await caught(g.all_reduce(up([1])))
-    interrupt = mock.patch("pgcomm._backends.gpu.owner.Owner.launch", side_effect=KeyboardInterrupt)
+    interrupt = mock.patch(f"pgcomm._backends.gpu.{where}.launch", side_effect=KeyboardInterrupt)
     with interrupt, pytest.raises(KeyboardInterrupt):
         g.all_reduce(up([1]))
     return await caught(g.all_reduce(up([1])))
 
 
-def test_ctrl_c_between_the_number_and_the_launch_ends_the_generation(rig):
-    for error in rig.ranks(2).run(interrupted):
+@pytest.mark.parametrize("where", ["owner.Owner", "communicators.Communicators"])
+def test_ctrl_c_between_the_number_and_the_launch_ends_the_generation(rig, where):
+    for error in rig.ranks(2).run(interrupted, where):
+        assert type(error) is pgcomm.PeerError
         assert "was interrupted by KeyboardInterrupt in all_reduce #2" in str(error)

@@ -160,7 +160,7 @@ def test_an_nccl_that_cannot_work_is_refused_at_the_call(standin_rig):
 
 async def without_cupy(g):
     sys.modules["cupy"] = None
-    with pytest.raises(TypeError, match=r"need CuPy.*\[cuda12\] or \[cuda13\]"):
+    with pytest.raises(TypeError, match=r"need CuPy.*extra \[cuda1[23]\]"):
         g.all_reduce(type("Elsewhere", (), {"__cuda_array_interface__": {}})())
 
 

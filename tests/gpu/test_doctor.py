@@ -17,7 +17,10 @@ from tests.gpu import standin
 
 @pytest.fixture
 def two_gpus(standin_rig):
-    return standin.command_environment(standin_rig.environment) | {"STANDIN_DEVICES": "2"}
+    return standin.command_environment(standin_rig.environment) | {
+        "STANDIN_DEVICES": "2",
+        "STANDIN_DRIVER_VERSION": "13000",
+    }
 
 
 @pytest.fixture
@@ -51,7 +54,7 @@ def test_no_gpu_no_cupy_and_no_daemon_are_reported_and_are_no_failure(spawn, clo
     for text in (
         "no GPU",
         "need CuPy",
-        "[cuda12] or [cuda13]",
+        "with its extra [cuda1",
         "Address        127.0.0.1",
         "none answers at",
     ):
@@ -91,7 +94,7 @@ def test_each_fault_of_an_installation_has_a_remedy(standin_rig, tmp_path):
             "pip uninstall nvidia-nccl-cu12 nvidia-nccl-cu13",
         ),
         (f"another copy is at {tmp_path}/libnccl.so.2", "keep one copy"),
-        ("NVRTC          PROBLEM: not found", "[cuda12] or [cuda13]"),
+        ("NVRTC          PROBLEM: not found", "with its extra [cuda1"),
     ]:
         (index,) = [index for index, line in enumerate(lines) if fault in line]
         assert remedy in lines[index + 1]

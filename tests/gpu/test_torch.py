@@ -26,7 +26,7 @@ pytestmark = pytest.mark.skipif(find_spec("torch") is None, reason="needs torch"
 
 def torch_fits_this_machine():
     if not machine.real and torch_build.is_installed():
-        torch_build.load()
+        torch_build.replace_kernels()
     import torch
 
     return torch.cuda.is_available() or not machine.real

@@ -11,6 +11,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+from tests.gpu.standin import torch_build
+
 DEVICES = 8
 _SOURCES = Path(__file__).parent
 _PASS, _STALL, _FAIL = range(3)
@@ -65,6 +67,8 @@ def install():
     _nccl = ctypes.CDLL(str(libraries / "libnccl.so.2"))
     _cuda.standinVisits.restype = ctypes.c_long
     _redirect_runtime()
+    if torch_build.is_installed():
+        torch_build.preload(libraries)
 
     from pgcomm._backends.gpu import kernels
 

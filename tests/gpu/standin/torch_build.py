@@ -32,16 +32,19 @@ _WITHOUT_KERNELS = {
 
 
 def is_installed():
-    return Path(find_spec("torch").origin).with_name("lib").joinpath("libtorch_cuda.so").exists()
+    spec = find_spec("torch")
+    return spec is not None and Path(spec.origin).with_name("lib").joinpath("libtorch_cuda.so").exists()
+
+
+def preload(libraries):
+    """Before torch is imported."""
+    for name in ("libcuda.so.1", "libnccl.so.2", "for_torch.so"):
+        ctypes.CDLL(str(libraries / name), os.RTLD_GLOBAL)
+    sys.setdlopenflags(os.RTLD_LAZY)  # it names functions of NCCL that the stand-in lacks
 
 
 @functools.cache
-def load():
-    """After `standin.install`, and before anything else imports torch."""
-    assert "torch" not in sys.modules
-    for name in ("libcuda.so.1", "libnccl.so.2", "for_torch.so"):
-        ctypes.CDLL(str(Path(os.environ["STANDIN_DIR"], name)), os.RTLD_GLOBAL)
-    sys.setdlopenflags(os.RTLD_LAZY)  # it names functions of NCCL that the stand-in lacks
+def replace_kernels():
     import torch
 
     library = torch.library.Library("aten", "IMPL")

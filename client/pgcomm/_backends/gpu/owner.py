@@ -181,7 +181,9 @@ class Owner:
                 after[0].move_to(stream) if launch.gpu == self._device else Event(self._device, stream)
             )
         except BaseException as error:  # some of its kernels may be queued
-            self._fail(launch, error)
+            if isinstance(error, Exception):
+                self._fail(launch, error)
+            self._stop()  # after Ctrl-C too, which is no fault of the GPU's and which the caller reports
             try:
                 launch.end = Event(self._device, stream) if launch.busy else None
             except runtime.CUDARuntimeError as lasting:
