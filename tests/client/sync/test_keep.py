@@ -1,6 +1,7 @@
 """A publisher that keeps versions: late and slow subscribers, deltas, and what is held by whom."""
 
 import asyncio
+import os
 import signal
 import tracemalloc
 
@@ -224,6 +225,19 @@ async def test_versions_never_repeat_by_default(url, job):
         async with pgcomm.publish(url, job=job, keep=1) as publisher:
             versions += [(await publisher.push({}, version)).version for version in given]
     assert versions == [1, 2, 3, 10, "a name", 11]
+
+
+def push_and_die(url, job):
+    with pgcomm.blocking.publish(url, job=job, keep=1) as publisher:
+        publisher.push({}, 7)
+        os.kill(os.getpid(), signal.SIGKILL)
+
+
+async def test_a_version_is_on_record_when_its_push_returns(url, job, spawn):
+    with pytest.raises(EOFError):
+        spawn().call(push_and_die, url, job)
+    async with pgcomm.publish(url, job=job) as publisher:
+        assert (await publisher.push({})).version == 8
 
 
 def subscribe_and_wait(url, job):

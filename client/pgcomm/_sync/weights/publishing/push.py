@@ -147,6 +147,7 @@ class Push:
         snapshot = self._snapshot
         snapshot.blocks[len(snapshot.batches)] = blocks
         self._session.cache.snapshots[snapshot.push] = snapshot
+        await self._session.until_recorded()
         try:
             manifest, last = await self._ranks.merge(blocks, last)
         except ValueError:
@@ -154,7 +155,6 @@ class Push:
             raise
         self._session.check()
         snapshot.batches.append(BatchInfo(manifest, last))
-        self._session.record_number()
         return last
 
     def _add_present(self) -> None:

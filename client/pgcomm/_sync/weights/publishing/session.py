@@ -10,8 +10,7 @@ from pgcomm._api.channel import scope_of
 from pgcomm._api.group import Group
 from pgcomm._control.store import Store
 from pgcomm._runtime import objects
-from pgcomm._runtime.work import Work
-from pgcomm._sync.procedure import describe
+from pgcomm._sync.procedure import describe, settle
 from pgcomm._sync.weights.feed import GRACE
 from pgcomm._sync.weights.messages import as_number, error_from, plain_error
 from pgcomm._sync.weights.publishing.peer import Peer
@@ -36,7 +35,8 @@ class PublisherSession:
         self.cache = SnapshotCache(keep)
         self.closed = False
         self.latest = 0  # push
-        self._highest = self._recorded = 0  # of the versions of this name that were integers
+        self._highest = 0  # of the versions of this name that were integers
+        self._recording: asyncio.Task[None] | None = None
         self._pushes: dict[bytes, int] = {}  # by version
         self._opened = contextlib.AsyncExitStack()
         self._closing: asyncio.Task[None] | None = None
@@ -83,21 +83,22 @@ class PublisherSession:
         """On the first rank: the encoded version of a push, by default one that this name has never had."""
         seen = (status.highest for peer in self.subscribers.present() for status in peer.statuses)
         given = max([self._highest, *seen]) + 1 if version is None else objects.decode(version)
-        self._highest = max(self._highest, as_number(given))
+        if (number := as_number(given)) > self._highest:
+            self._highest, self._recording = number, self.subscribers.tasks.start(self._record(number))
         return objects.encode(given)
 
-    def record_number(self) -> None:
-        """For later publishers. Nobody waits for the daemon, since the subscribers remember it too."""
+    async def until_recorded(self) -> None:
+        """Until later publishers will know of the latest number. It must not be used before."""
+        if self._recording is not None and not self._recording.done():
+            await asyncio.wait([self._recording])
 
-        async def quietly(work: Work[None]) -> None:
-            with contextlib.suppress(Error):
-                await work
-
-        if self._highest > self._recorded:
-            self._recorded = self._highest
-            self.subscribers.tasks.start(
-                quietly(self.store.set(self.topic.key("highest"), b"%d" % self._highest))
-            )
+    async def _record(self, number: int) -> None:
+        recording = self.store.set(self.topic.key("highest"), b"%d" % number, timeout=GRACE)
+        try:
+            with contextlib.suppress(Error):  # without a daemon, the subscribers still remember it
+                await recording
+        finally:
+            await settle([recording])
 
     def next_push(self, version: bytes) -> int:
         self.latest += 1
