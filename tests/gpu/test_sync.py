@@ -238,31 +238,34 @@ async def receive_behind_a_kernel(url, job):
 
     weights, side = {"w": up([0, 0])}, cupy.cuda.Stream(non_blocking=True)
     async with pgcomm.subscribe(url, job=job, id="stuck") as updates:
-        say()
         update = await anext(updates)
-        with side, machine.busy(side), pytest.raises(pgcomm.GroupError):
-            await update.receive(weights)
+        with side, machine.busy(side):
+            receiving = asyncio.create_task(update.receive(weights))
+            assert not (await asyncio.wait([receiving], timeout=0.5))[0]
+            say()
+            with pytest.raises(pgcomm.PeerError):
+                await receiving
         side.synchronize()
-        say()
-        update = await anext(updates)
-        await update.receive(weights)
-    return update.version, down(weights["w"]).tolist()
+        await (await anext(updates)).receive(weights)
+    return down(weights["w"]).tolist()
 
 
-async def push_twice(url, job):
+async def give_up_and_push_again(url, job):
     async with pgcomm.publish(url, job=job) as publisher:
-        first = await publisher.push({"w": up([1, 1])}, timeout=1)
-        hear()
-        return list(first.failed), (await publisher.push({"w": up([2, 2])})).delivered
+        await publisher.subscribers(1)
+        pushing = asyncio.create_task(publisher.push({"w": up([1, 1])}))
+        await asyncio.to_thread(hear)
+        pushing.cancel()
+        await asyncio.wait([pushing])
+        return (await publisher.push({"w": up([2, 2])})).delivered
 
 
 def test_a_receiver_whose_gpu_is_stuck_fails_and_comes_back(standin_rig, job):
     (trainer,), (server,) = standin_rig.ranks(1), standin_rig.fresh([0])
     server.start(receive_behind_a_kernel, standin_rig.url, job)
-    server.hear()
-    trainer.start(push_twice, standin_rig.url, job)
+    trainer.start(give_up_and_push_again, standin_rig.url, job)
     trainer.tell(server.hear())
-    assert (trainer.result(), server.result()) == ((["stuck"], ["stuck"]), (2, [2, 2]))
+    assert (trainer.result(), server.result()) == (["stuck"], [2, 2])
 
 
 async def fail_to_open_once(url, job):

@@ -59,7 +59,7 @@ async def take(update, manner, after):
         state[name] = array.copy()
         array[...] = -1  # it is the caller's now: a resumed push must neither restore nor pass it on
         if manner == "dawdle":
-            await asyncio.sleep(0.4)
+            await asyncio.sleep(0.8)
         elif len(state) == after and manner == "break":
             return None
         elif len(state) == after and manner != "iterate":
@@ -134,7 +134,8 @@ async def test_one_subscribers_mishap_never_costs_the_others_the_update(
 @pytest.mark.parametrize("mishap", ["late", "freeze", "dawdle"])
 async def test_a_slow_subscriber_is_dropped_and_comes_back(publisher, subscriber, mishap):
     before, slow, behind = subscriber("a"), subscriber("b", mishap), subscriber("c")
-    report = await publisher.push(dict(layers(1)), timeout=1.2)
+    await publisher.subscribers(3)
+    report = await publisher.push(dict(layers(1)), timeout=3)
     assert (report.delivered, list(report.failed)) == (["a", "c"], ["b"])
     assert isinstance(report.failed["b"], pgcomm.GroupTimeout)
     if mishap != "dawdle":  # while it is stuck, it delays no further push

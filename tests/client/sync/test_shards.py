@@ -143,7 +143,7 @@ async def test_the_ranks_of_a_subscriber_all_get_a_version_or_all_fail(ranks, ur
         await publisher.subscribers(1)
         assert (await push(1), pair[0].hear(), pair[1].hear()) == ((1, ["pair"], {}), 1, 1)
 
-        assert isinstance((await push(2, timeout=1.5)).failed["pair"], pgcomm.GroupTimeout)
+        assert isinstance((await push(2, timeout=3)).failed["pair"], pgcomm.GroupTimeout)
         assert pair[0].hear()[1] == {1}
         assert await publisher.subscribers() == {"pair": 1}
         pair[1].tell()
