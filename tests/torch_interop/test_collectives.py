@@ -248,7 +248,7 @@ def test_a_sample_of_torchs_own_tests(url):
     script = Path(__file__).parents[2] / "scripts" / "torch_suite.py"
     command, env = [sys.executable, script, f"^test_({names})$"], os.environ | {"PGCOMM_URL": url}
     done = subprocess.run(command, capture_output=True, text=True, env=env)
-    assert done.stdout.endswith("5 passed, 0 failed, 0 skipped\n"), done.stdout + done.stderr
+    assert done.stdout.endswith("5 passed, 0 failed, 0 xfailed, 0 skipped\n"), done.stdout + done.stderr
 
 
 def reduce_scatter_uneven_columns(rank):

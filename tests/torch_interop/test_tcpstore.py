@@ -23,6 +23,7 @@ from tests.support.daemon import Daemon
 
 OPENING = bytes.fromhex("00cef7853c")
 PATIENCE = timedelta(seconds=30)
+HAS_BARRIER = hasattr(dist.TCPStore, "barrier")  # from torch 2.12 on
 
 
 def client(port):
@@ -95,7 +96,7 @@ def random_call(rng):
             lambda store: store.check([key]) and store.get(key),
             lambda store: store.check(keys) and store.multi_get(keys),
             lambda store: store.check(keys) or store.wait(keys, timedelta(milliseconds=1)),
-            lambda store: store.barrier("gate", 1),
+            lambda store: HAS_BARRIER and store.barrier("gate", 1),
             lambda store: (store.num_keys(), sorted(store.list_keys())),
             lambda store: store.queue_push(queue, value),
             lambda store: store.queue_pop(queue, block=False),
@@ -138,7 +139,7 @@ def wakings(port, seed):
             waits = [
                 encode(Op.WAIT, rng.sample([b"/0", b"/1", b"/2"], rng.randrange(4))),
                 encode(Op.WAIT, [queue]),
-                encode(Op.BARRIER, gate, 3),
+                encode(Op.BARRIER, gate, 3) if HAS_BARRIER else encode(Op.WAIT, [key]),
             ]
             others = [
                 *[encode(Op.DELETE_KEY, key), encode(Op.QUEUE_POP, queue)] * 3,
