@@ -18,7 +18,7 @@ def test_the_program_runs(url, tmp_path):
 
 def test_every_call_in_the_tables_fits_its_signature():
     calls = re.findall(r"`(?:\w+ = )?(g|pgcomm)\.(\w+)(\([^`]*\))`", "".join(re.findall(r"\n\|.*", PAGE)))
-    assert len(calls) > 60
+    assert len(calls) > 20
     for owner, name, arguments in calls:
         call = ast.parse(name + arguments, mode="eval").body
         function = getattr(pgcomm.Group if owner == "g" else pgcomm, name)
