@@ -227,6 +227,41 @@ async def test_versions_never_repeat_by_default(url, job):
     assert versions == [1, 2, 3, 10, "a name", 11]
 
 
+async def test_waiting_for_a_version_means_its_latest_push_or_a_later_one(url, job):
+    async with pgcomm.publish(url, job=job, keep=1) as publisher, pgcomm.subscribe(url, job=job) as updates:
+        waiting = publisher.subscribers(1, version=1)
+        await publisher.push(model(1), 1)
+        await publisher.push(model(2), 2)
+        await (await anext(updates)).receive()
+        assert list(await waiting) == [updates.id]
+        await publisher.push(model(3), "latest")
+        await (await anext(updates)).receive()
+        await publisher.push(model(4), "latest")
+        with pytest.raises(pgcomm.StoreTimeout):
+            await publisher.subscribers(1, version="latest", timeout=0.01)
+
+
+async def test_arrays_that_came_one_by_one_are_not_held_once_they_are_overwritten(url, job):
+    async with pgcomm.publish(url, job=job, keep=1) as publisher, pgcomm.subscribe(url, job=job) as updates:
+        await publisher.push(model(1, 2**22))
+        weights = {name: array async for name, array in await anext(updates)}
+        await publisher.push(model(2, 2**22))
+        with pytest.raises(ZeroDivisionError):
+            await (await anext(updates)).receive(weights, progress=lambda *_: 1 / 0)
+        assert await publisher.subscribers() == {updates.id: None}
+
+
+async def test_closing_waits_for_one_that_has_been_offered_the_newest_version(url, job, monkeypatch):
+    monkeypatch.setattr("pgcomm._sync.weights.publishing.session.GRACE", 0.2)
+    async with pgcomm.subscribe(url, job=job) as updates:
+        publisher = await pgcomm.publish(url, job=job, keep=1)
+        await publisher.push(model(1))
+        update, closing = await anext(updates), publisher.close()
+        await asyncio.sleep(0.5)  # as a server that finishes its requests first
+        assert_same(await update.receive(), model(1))
+        await closing
+
+
 def push_and_die(url, job):
     with pgcomm.blocking.publish(url, job=job, keep=1) as publisher:
         publisher.push({}, 7)

@@ -91,3 +91,13 @@ async def test_what_cannot_travel_is_refused_with_its_path(url, job):
             "seen": {1, 2},
             "shape": (3,),
         }
+
+
+async def fill_a_vacancy(g):
+    state = {"w": None if g.rank else np.arange(2), "b": np.full(1, g.rank)}
+    await pgcomm.broadcast_state(g, state)
+    return {name: array.tolist() for name, array in state.items()}
+
+
+def test_none_gets_a_new_array_from_a_flat_state_too(ranks):
+    assert ranks(2).run(fill_a_vacancy) == [{"w": [0, 1], "b": [0]}] * 2

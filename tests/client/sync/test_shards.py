@@ -70,6 +70,28 @@ def test_each_rank_gets_its_own_blocks_however_the_two_sides_are_cut(ranks, url,
         assert [process.result() for process in replica] == [None, None]
 
 
+async def stream_a_stage(g, url, job):
+    own = [(f"large {at}", np.full(2**21, at)) for at in range(3)] if g.rank else [("small", np.ones(2))]
+    async with pgcomm.publish(url, job=job, group=g) as publisher:
+        await publisher.subscribers(1)
+        assert not (await publisher.push(iter(own))).failed
+        with pytest.raises(ValueError, match="'shared' comes twice"):
+            await publisher.push(iter([*own, ("shared", np.ones(2))]))
+
+
+async def test_ranks_may_stream_different_arrays(ranks, url, job):
+    stages = ranks(2)
+    stages.start(stream_a_stage, url, job)
+    async with pgcomm.subscribe(url, job=job) as updates:
+        got = await (await anext(updates)).receive()
+        assert {name: array[-1] for name, array in got.items()} == {"small": 1} | {
+            f"large {at}": at for at in range(3)
+        }
+        with pytest.raises(pgcomm.PeerError):
+            await (await anext(updates)).receive()
+    assert [process.result() for process in stages] == [None, None]
+
+
 async def push_wrong_parts(g, url, job):
     def rows(start, end, shape=(6, 2), dtype=float):
         return pgcomm.Shard(np.zeros((end - start, 2), dtype), (start, 0), shape)

@@ -106,7 +106,13 @@ class _Transfer:
         manifest = await decode(encoded)
         if outline is not None:
             outline = nested.Outline.decoded(outline)
-            self._add_new(manifest, outline.vacant_in(own), like)
+            self._add_new(manifest, list(outline.vacant_in(own)), like)
+        elif isinstance(own, Mapping):
+            self._add_new(
+                manifest,
+                [(name, False) for name in own if own[name] is None and name in manifest.entries],
+                like,
+            )
         destination = Destination(None if own is None and outline is None else self._blocks, like)
         state: dict[str, Any] = {}
         mismatch = None
@@ -124,8 +130,12 @@ class _Transfer:
         await self._agree(mismatch)
         if outline is not None:
             state = outline.filled(state)
-            if isinstance(own, MutableMapping):
-                own.update(state)
+        if isinstance(own, MutableMapping):
+            own.update(
+                state
+                if outline
+                else {name: state[name] for name in own if own[name] is None and name in state}
+            )
         return state
 
     async def _inspect(self, named: Iterable[Named]) -> None:
@@ -143,8 +153,8 @@ class _Transfer:
         except (TypeError, ValueError) as error:
             raise _Refusal("") from error
 
-    def _add_new(self, manifest: Manifest, vacant: Iterable[tuple[str, bool]], like: Array | None) -> None:
-        own = [self._blocks.array(name) for name in self._blocks.given]
+    def _add_new(self, manifest: Manifest, vacant: list[tuple[str, bool]], like: Array | None) -> None:
+        own = [self._blocks.array(name) for name in self._blocks.given] if vacant else []
         made: dict[tuple[str, bool], Any] = {}
         for name, tensor in vacant:
             spec, tied_to = manifest.entries[name]

@@ -29,18 +29,18 @@ class RankGroup:
             return value
         return await self._channel.broadcast_object(value, label=label, timeout=timeout)
 
-    async def merge(self, blocks: Blocks, last: bool) -> tuple[Manifest, bool]:
-        """Everybody's blocks, and whether they were everybody's last. All ranks raise the same ValueError."""
+    async def merge(self, blocks: Blocks, last: bool, lag: int) -> tuple[Manifest, bool, int]:
+        """Everybody's blocks, whether all were the last, and the least `lag`. All raise alike."""
         encoded = blocks.encoded()
         identity = encoded if self._channel is None else hashlib.sha256(encoded).digest()
-        identities, lasts = zip(*await self.gather([identity, last], "push: arrays"), strict=True)
+        identities, lasts, lags = zip(*await self.gather([identity, last, lag], "push: arrays"), strict=True)
         if (manifest := self._merged.get(identities)) is None:
             everybody = await self.gather(encoded, "push: blocks")
             manifest = await merge([await decode(each) for each in everybody])
             if self._channel is not None:
                 await self._compare_copies(manifest, blocks)
             self._merged.put(identities, manifest, len(manifest.encoded))
-        return manifest, all(lasts)
+        return manifest, all(lasts), min(lags)
 
     def abort(self, reason: str) -> None:
         if self.group is not None and self._channel is not None:

@@ -40,6 +40,7 @@ class Push:
         self._begun = self._refused = False
         self._failed: dict[str, GroupError] = {}
         self._time_left: dict[Peer, float] = {}  # how much longer each may keep it waiting
+        self._names: set[str] = set()  # of a stream
         self._freed = 0  # batches
 
     async def begin(self) -> Arena:
@@ -77,7 +78,7 @@ class Push:
         """Keep a copy, for subscribers to take when they are ready."""
         snapshot = self._snapshot
         snapshot.ties_known = ties_known
-        await self._add(blocks, True)
+        await self._add(blocks, True, 0)
         snapshot.arena.finish()
         for peer in self._subscribers.present():
             self._subscribers.attend(peer)
@@ -99,7 +100,7 @@ class Push:
             return await self._serve(snapshot, blocks, last, lag or 0)
 
     async def _serve(self, snapshot: Snapshot, blocks: Blocks, last: bool, lag: int) -> PushReport | None:
-        last = await self._add(blocks, last)
+        last, lag = await self._add(blocks, last, lag)
         count = len(snapshot.batches) - (0 if last else lag)
         if self._ranks.rank == 0:
             for peer in self._time_left:
@@ -142,20 +143,26 @@ class Push:
             self._session.cache.snapshots.pop(self._snapshot.push, None)
             await self._snapshot.reclaim(reason, grace=0)
 
-    async def _add(self, blocks: Blocks, last: bool) -> bool:
+    async def _add(self, blocks: Blocks, last: bool, lag: int) -> tuple[bool, int]:
         """Every rank can serve it before the first makes it known."""
         snapshot = self._snapshot
         snapshot.blocks[len(snapshot.batches)] = blocks
         self._session.cache.snapshots[snapshot.push] = snapshot
         await self._session.until_recorded()
         try:
-            manifest, last = await self._ranks.merge(blocks, last)
+            manifest, last, lag = await self._ranks.merge(blocks, last, lag)
+            if snapshot.is_stream:
+                for name in sorted(self._names.intersection(manifest.entries)):
+                    raise ValueError(
+                        f"{name!r} comes twice: ranks that share an array must yield it together"
+                    )
+                self._names.update(manifest.entries)
         except ValueError:
             self._refused = True
             raise
         self._session.check()
         snapshot.batches.append(BatchInfo(manifest, last))
-        return last
+        return last, lag
 
     def _add_present(self) -> None:
         for peer in self._subscribers.present():

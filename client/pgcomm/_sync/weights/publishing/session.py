@@ -109,10 +109,7 @@ class PublisherSession:
         return self.latest
 
     async def versions_held(self, at_least: int, version: bytes | None, timeout: float) -> dict[str, Any]:
-        first = self._pushes.get(version or b"")
-        return await self.subscribers.versions_held(
-            at_least, None if first is None else range(first, first + 2**32), version, timeout
-        )
+        return await self.subscribers.versions_held(at_least, version, self._pushes, timeout)
 
     async def close(self, error: BaseException | None) -> None:
         self.closed = True
@@ -132,7 +129,10 @@ class PublisherSession:
             return
 
         def some_receive() -> bool:
-            return any(peer.offered is not None and peer.has_requested for peer in subscribers.present())
+            return any(
+                peer.offered is newest or (peer.offered is not None and peer.has_requested)
+                for peer in subscribers.present()
+            )
 
         def is_coming(peer: Peer) -> bool:
             lacks = newest.push not in (peer.holding.held, peer.outcome.push)

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+from collections.abc import Mapping
 from time import monotonic
 from typing import Any
 
@@ -19,6 +20,7 @@ from pgcomm.errors import Error, GroupError, StoreTimeout, restate
 from pgproto.text import duration
 
 SMALLEST_RELAYED = 2**20
+MOST_PUSHES = 2**32  # of one publisher, whose numbers start at a random place
 
 
 class Subscribers:
@@ -55,13 +57,17 @@ class Subscribers:
                 peer.stuck = None if back == b"%d" % stuck.push else peer.stuck
 
     async def versions_held(
-        self, at_least: int, pushes: range | None, version: bytes | None, timeout: float
+        self, at_least: int, version: bytes | None, pushes: Mapping[bytes, int], timeout: float
     ) -> dict[str, Any]:
-        """With a `version`, only those count that hold it or one of `pushes`. By default all must count."""
+        """With a `version`, only those count that hold it or a later push. By default all must count.
+
+        `pushes` has this publisher's latest push of each version. An earlier one may have had other bits.
+        """
 
         def counts(peer: Peer) -> bool:
-            held = peer.holding
-            return version is None or held.version == version or (held.held or 0) in (pushes or ())
+            if version is not None and version in pushes:
+                return 0 <= (peer.holding.held or 0) - pushes[version] < MOST_PUSHES
+            return version in (None, peer.holding.version)
 
         def is_enough() -> bool:
             present = self.present()

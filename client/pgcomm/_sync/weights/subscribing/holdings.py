@@ -9,6 +9,7 @@ REMEMBERED = 4  # sets of arrays, such as a model and its spare
 
 class Holdings:
     def __init__(self) -> None:
+        self.latest_in_place: int | None = None  # push
         self._places: deque[tuple[int, Footprint]] = deque(maxlen=REMEMBERED)  # by push, the newest first
 
     def overwrite(self, footprint: Footprint) -> list[int]:
@@ -18,5 +19,6 @@ class Holdings:
             self._places.remove(each)
         return [push for push, _ in touched]
 
-    def add(self, push: int, footprint: Footprint) -> None:
+    def add(self, push: int, footprint: Footprint, in_place: bool) -> None:
+        self.latest_in_place = push if in_place else None
         self._places.appendleft((push, footprint))

@@ -112,7 +112,7 @@ class Reception:
             if session.feed is not None:
                 session.feed.tell(Done(offer.push, offer.version, None))
             if not self._one_by_one:
-                session.holdings.add(offer.push, self._to.footprint)
+                session.holdings.add(offer.push, self._to.footprint, self._to.in_place)
 
     async def _receive(self) -> None:
         session, replica, offer = self._session, self._replica, self.offer
@@ -165,9 +165,11 @@ class Reception:
         await self._until(
             lambda: self._replica.all_voted(self._ballot, READY) and not self._feed.error, self._timeout
         )
-        if self._to.in_place and (overwritten := session.holdings.overwrite(self._to.footprint)):
-            self._base = overwritten[0] if offer.kept else None
-            if session.status.held in overwritten:
+        if self._to.in_place:
+            overwritten = session.holdings.overwrite(self._to.footprint)
+            self._base = overwritten[0] if overwritten and offer.kept else None
+            # New arrays may have been copied here. Only a version received in place can be elsewhere.
+            if session.status.held in overwritten or session.status.held != session.holdings.latest_in_place:
                 session.announce(held=None, version=None)
         if offer.relayed:
             needs = hashlib.sha256(repr(self._base).encode())

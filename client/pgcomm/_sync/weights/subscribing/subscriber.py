@@ -92,7 +92,15 @@ class Update:
         """
         self._require_fresh()
         meter = ProgressMeter(progress)
-        blocks = None if into is None else await Blocks("into", writable=True).add_all(into)
+        try:
+            blocks = None if into is None else await Blocks("into", writable=True).add_all(into)
+        except (
+            asyncio.CancelledError,
+            KeyboardInterrupt,
+        ) as error:  # the other ranks must not wait for this one
+            self._begun = True
+            await settle([Task(self._reception.stop(GroupError(f"it was stopped by {describe(error)}")))])
+            raise
         step = self._begin(blocks, bool(strict), False, meter.wanted)
         while True:
             report = await self._report(step, meter)
