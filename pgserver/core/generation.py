@@ -249,27 +249,37 @@ class Generation:
         if self._judging:
             return
         self._judging = True
+        # A rank that is far ahead of its GPU has more steps than are kept, and soon replaces its report.
+        answers: dict[int, m.Step] = {}
 
-        def first_look(_: list[Member]) -> None:
-            steps = verdicts.steps_at(self.members, place)
+        def hear(member: Member, report: m.Report) -> None:
+            for step in report.waiting:
+                if (step.lane, step.seq) == place and member.rank is not None:
+                    answers[member.rank] = step
+
+        def ask(members: list[Member], timeout: float, then: Callable[[list[Member]], None]) -> None:
+            inquire(self._clock, members, timeout, then, each=hear)
+
+        def first_look(silent: list[Member]) -> None:
+            steps = verdicts.steps_at(self.members, place) | answers
             if any(verdicts.absent_from(self.members, step) for step in _one_with_ranks(steps)):
-                self._clock.after(
-                    REPORT_TIMEOUT, lambda: inquire(self._clock, self.present(), REPORT_TIMEOUT, conclude)
-                )
+                self._clock.after(REPORT_TIMEOUT, lambda: ask(self.present(), REPORT_TIMEOUT, conclude))
             else:
-                conclude([])
+                conclude(silent)
 
         def conclude(silent: list[Member]) -> None:
-            if ending := verdicts.first_mismatch(self.members, place[0]):
+            if ending := verdicts.first_mismatch(self.members, place[0]) or verdicts.mismatch(
+                self.members, answers
+            ):
                 self.end(ending)
             elif silent and self.ending is None:  # the rank that differs may be among them
-                inquire(self._clock, [each for each in silent if each.rank not in self.gone], 1.0, conclude)
+                ask([each for each in silent if each.rank not in self.gone], 1.0, conclude)
             else:
                 ranks = list(range(len(self.members)))
                 where = verdicts.whereabouts(self.members, ranks, self.gone)
                 self.end(self._out_of_step(ranks, f"the ranks are out of step: {where}"))
 
-        inquire(self._clock, self.present(), REPORT_TIMEOUT, first_look)
+        ask(self.present(), REPORT_TIMEOUT, first_look)
 
     @staticmethod
     def _out_of_step(ranks: list[int], message: str) -> m.Ended:

@@ -47,6 +47,23 @@ def test_a_member_between_two_attempts_to_regroup_is_expelled_only_if_it_stops_t
     assert retrying.last(m.Ended).cause == "expelled"
 
 
+@pytest.mark.parametrize("delay", [0, 0.3])
+def test_a_mismatch_is_named_though_its_reports_are_late_or_soon_replaced(delay):
+    world = World()
+    members = world.group(2)
+    steps = [m.Step("", 300, {"operation": "all_reduce", "shape": shape}, "", 0.0, "0-1") for shape in "12"]
+    earlier = m.Step("", 2, {"operation": "all_reduce"}, "", 0.2, "0-1")
+    for member in members:
+        member.link.deaf = True
+    members[0].start(m.Fault(0, "mismatch", step=steps[0]))
+    world.wait(delay)
+    for member, step in zip(members, steps, strict=True):
+        member.notify(m.Report(0, [earlier, step], inquiry=99))
+        member.notify(m.Report(0, [earlier]))
+    world.wait(1)
+    assert members[1].connect().last(m.Ended).values == {"1": "0", "2": "1"}
+
+
 def test_a_mismatch_is_traced_to_the_earliest_operation_that_differs():
     world = World()
     members = world.group(3)
