@@ -79,10 +79,11 @@ def test_it_takes_only_a_group():
         pgcomm.torch.process_group("world")
 
 
-def rebuild_after_a_death(rank, url, job, hook):
+def rebuild_after_a_death(rank, url, job, form):
     def wrap(g):
-        ddp = DistributedDataParallel(model, process_group=pgcomm.torch.process_group(g))
-        if hook:
+        group = pgcomm.torch.process_group(g)
+        ddp = DistributedDataParallel(model, process_group=group, static_graph=form == "static")
+        if form == "hook":
             ddp.register_comm_hook(ddp.process_group, default_hooks.allreduce_hook)
         return ddp
 
@@ -107,9 +108,9 @@ def rebuild_after_a_death(rank, url, job, hook):
         return model.weight.grad.item()
 
 
-@pytest.mark.parametrize("hook", [False, True])
-def test_backward_raises_pgcomms_error_and_ddp_can_be_built_again(run, url, job, hook):
-    assert run(rebuild_after_a_death, 3, url, job, hook) == [1.5, 1.5, DIED]
+@pytest.mark.parametrize("form", ["plain", "hook", "static"])
+def test_backward_raises_pgcomms_error_and_ddp_can_be_built_again(run, url, job, form):
+    assert run(rebuild_after_a_death, 3, url, job, form) == [1.5, 1.5, DIED]
 
 
 def die():

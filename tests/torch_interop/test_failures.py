@@ -15,6 +15,7 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 import pgcomm
+import pgcomm.torch
 from tests.support.network import Network, needs_namespaces
 from tests.torch_interop.forking import DIED, init, operations_of
 
@@ -74,17 +75,21 @@ def test_a_refused_call_does_not_shift_the_order(run, url):
     assert all(isinstance(error, pgcomm.GroupError) for error in errors), errors
 
 
-def expect_too_much(rank):
-    init()
-    dist.all_to_all_single(torch.zeros(2 + rank), torch.ones(2), [1 + rank, 1], [1, 1])
-    dist.barrier()
+def expect_too_much(rank, url, job, kind):
+    with pgcomm.blocking.join(url, job=job, rank=rank, size=2) as g:
+        options = {"group": pgcomm.torch.process_group(g), "async_op": True}
+        if kind == "all_gather":
+            dist.all_gather([torch.zeros(1 + rank), torch.zeros(3)], torch.ones(1 + 2 * rank), **options)
+        else:
+            dist.all_to_all_single(torch.zeros(2 + rank), torch.ones(2), [1 + rank, 1], [1, 1], **options)
+        with pytest.raises(pgcomm.MismatchError) as raised:
+            g.commit()
+        return str(raised.value)
 
 
-def test_split_sizes_that_do_not_fit_end_the_group(run, url):
-    peer, receiver = run(expect_too_much, 2, env={"PGCOMM_URL": url}, may_raise=True)
-    assert isinstance(receiver, pgcomm.MismatchError) and isinstance(peer, pgcomm.PeerError)
-    for error in (peer, receiver):
-        assert "rank 0 sent 1 elements, where rank 1 expected 2" in str(error)
+@pytest.mark.parametrize("kind, subject", [("all_to_all", "rows from rank 0"), ("all_gather", "[2, 3]")])
+def test_sizes_that_do_not_fit_fail_the_operation_itself(run, url, job, kind, subject):
+    assert all(subject in error for error in run(expect_too_much, 2, url, job, kind))
 
 
 def lose_a_rank_in_ddp(rank, victim, number):

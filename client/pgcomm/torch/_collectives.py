@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import zlib
 from collections.abc import Callable, Iterator, Sequence
 
 import torch
@@ -10,9 +11,9 @@ from torch import Tensor
 
 from pgcomm._api.channel import scope_of
 from pgcomm._api.group import Group
-from pgcomm.errors import MismatchError
 from pgcomm.torch._reductions import Reduction, reduction_of
 from pgcomm.torch._work import Started
+from pgproto.text import printable
 
 Timeout = float | None
 
@@ -48,8 +49,11 @@ class Collectives:
             self._require_one_for_each_rank(outputs, "the output list", tensor)
             _require_size(outputs[self._group.rank], "this rank's output", tensor.numel())
         if all(output.numel() == tensor.numel() for output in outputs):
-            return [Started(self._group.all_gather(tensor, timeout=timeout), self._copy_into(outputs))]
-        return [Started(self._group.all_gather_v(_flat(tensor), timeout=timeout), self._copy_into(outputs))]
+            return [Started(self._group.all_gather(tensor, timeout=timeout), _copy_into(outputs))]
+        sizes = str([output.numel() for output in outputs])
+        label = f"sizes {printable(sizes, 100)}, CRC {zlib.crc32(sizes.encode()):08x}"  # so that they agree
+        work = self._group.all_gather_v(_flat(tensor), label=label, timeout=timeout)
+        return [Started(work, _copy_into(outputs))]
 
     def all_gather_single(self, output: Tensor, tensor: Tensor, timeout: Timeout) -> list[Started]:
         with self._checking("all_gather"):
@@ -64,7 +68,7 @@ class Collectives:
             self._require_one_for_each_rank(outputs, "gather_list", tensor)
             for output in outputs:
                 _require_size(output, "a tensor of gather_list", tensor.numel())
-        return [Started(self._group.gather(tensor, root, timeout=timeout), self._copy_into(outputs))]
+        return [Started(self._group.gather(tensor, root, timeout=timeout), _copy_into(outputs))]
 
     def gather_single(self, output: Tensor, tensor: Tensor, root: int, timeout: Timeout) -> list[Started]:
         if root != self._group.rank:
@@ -146,10 +150,14 @@ class Collectives:
         with self._checking("all_to_all"):
             self._require_one_for_each_rank(inputs, "the input list", inputs[0])
             self._require_one_for_each_rank(outputs, "the output list", inputs[0])
-        direct = all(each.is_cuda and each.is_contiguous() for each in outputs)
-        out = [_flat(each) for each in outputs] if direct else None
+        read = {each.untyped_storage().data_ptr() for each in inputs if each.numel()}
+        direct = all(
+            each.is_contiguous() and each.untyped_storage().data_ptr() not in read for each in outputs
+        )
+        # With `out`, the operation itself fails if the ranks' sizes do not fit.
+        out = [_flat(each) if direct else each.new_empty(each.numel()) for each in outputs]
         work = self._group.all_to_all_v([_flat(each) for each in inputs], out, timeout=timeout)
-        return [Started(work, None if direct else self._copy_into(outputs))]
+        return [Started(work, None if direct else _copy_into(outputs))]
 
     def all_to_all_single(
         self, output: Tensor, tensor: Tensor, output_splits: list[int], splits: list[int], timeout: Timeout
@@ -221,22 +229,13 @@ class Collectives:
             raise ValueError(f"{name} needs {size} split sizes that add up to its {rows} rows, not {lengths}")
         return list(tensor.detach().split(lengths or [rows // size] * size))
 
-    def _copy_into(self, outputs: Sequence[Tensor]) -> Callable[[Sequence[Tensor]], None]:
-        def copy(results: Sequence[Tensor]) -> None:
-            for sender, (output, result) in enumerate(zip(outputs, results, strict=True)):
-                if output.numel() != result.numel():
-                    raise self._wrong_count(sender, result.numel(), output.numel())
-                output.copy_(result.reshape(output.shape))
 
-        return copy
+def _copy_into(outputs: Sequence[Tensor]) -> Callable[[Sequence[Tensor]], None]:
+    def copy(results: Sequence[Tensor]) -> None:
+        for output, result in zip(outputs, results, strict=True):
+            output.copy_(result.reshape(output.shape))
 
-    def _wrong_count(self, sender: int, sent: int, expected: int) -> MismatchError:
-        """Only the receiver can see this, so it has to end the generation itself."""
-        group = self._group
-        text = f"rank {sender} sent {sent} elements, where rank {group.rank} expected {expected}"
-        group.abort(text)
-        ends = {group.ranks[end] for end in (sender, group.rank)}
-        return MismatchError(text, list(ends), field="size")
+    return copy
 
 
 def with_a_dimension(tensor: Tensor) -> Tensor:

@@ -184,6 +184,8 @@ class TorchWork(dist.Work):
             resolved.wait()
         if in_backward():
             for_ddp = for_hook or caller is None or caller.f_code.co_filename.startswith(_TORCH)
+            if for_ddp and torch._C._current_autograd_node() is None:
+                self.wait()  # a static graph's first step reduces in a final callback, ahead of ours
             torch.autograd.Variable._execution_engine.queue_callback(lambda: self._after_backward(for_ddp))
         return future
 
