@@ -6,6 +6,7 @@ import gc
 import logging
 import random
 import re
+import time
 from unittest import mock
 
 import numpy as np
@@ -239,6 +240,23 @@ def test_what_has_ended_on_a_peer_ends_here_too_though_the_generation_is_over(st
     assert late.result() == 2
     early.tell()
     early.result()
+
+
+class SlowToAdd(set):
+    def add(self, launch):
+        time.sleep(0.1)
+        super().add(launch)
+
+
+async def descheduled_after_the_submit(g):
+    await g.all_reduce(up([1]))
+    unordered = g._scope._gpus.unordered = set() if g.rank else SlowToAdd()
+    await g.all_reduce(up([1, 2]))
+    return len(unordered)
+
+
+def test_a_checked_call_waits_for_its_callers_bookkeeping(standin_rig):
+    assert standin_rig.ranks(2).run(descheduled_after_the_submit) == [0, 0]
 
 
 async def unawaited(g):

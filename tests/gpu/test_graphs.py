@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -126,3 +127,37 @@ async def replay_without_the_peer(g):
 
 def test_a_replay_that_has_lost_its_peer_ends_and_commit_raises(rig):
     assert rig.ranks(2).run(replay_without_the_peer) == [pgcomm.PeerError] * 2
+
+
+async def fail_in_a_replay(g):
+    x, graphs = up([1]), []
+    await g.all_reduce(x)
+    with capturing(graphs):
+        work = g.all_reduce(x)
+    await work
+    replay(graphs.pop())
+    await g.commit()
+    with standin.failing("async_error", 6) if g.rank else contextlib.nullcontext():
+        return str(await caught(g.commit()))
+
+
+def test_commit_does_not_pass_an_error_of_nccl_in_a_replay(standin_rig):
+    assert "injected at async_error" in standin_rig.ranks(2).run(fail_in_a_replay)[1]
+
+
+async def follow_on_another_stream(g):
+    """The stand-in captures only one stream, so the wait is only noted."""
+    import cupy
+
+    x, side = up([1]), cupy.cuda.Stream(non_blocking=True)
+    await g.all_reduce(x)
+    with mock.patch("pgcomm._backends.gpu.streams.Event.precede") as precede:
+        with capturing([]):
+            work = g.all_reduce(x)
+            work.queued(), work.queued(side)
+        await work.queued(side)
+    precede.assert_called_once_with(side.ptr)
+
+
+def test_in_a_capture_queued_puts_another_stream_behind_the_collective(standin_rig):
+    standin_rig.ranks(2).run(follow_on_another_stream)

@@ -263,6 +263,21 @@ def test_what_torch_gives_together_is_one_nccl_group(rig, job):
     assert run(rig, job, together) == [[1] * 5] * 2
 
 
+def after_a_block_that_raised(rank, device):
+    import torch
+    import torch.distributed as dist
+
+    x = torch.full((1,), rank + 5.0, device=device)
+    with contextlib.suppress(KeyError), dist._coalescing_manager(device=device):
+        raise KeyError
+    dist.send(x, 1) if rank == 0 else dist.recv(x, 0)
+    return x.item()
+
+
+def test_messages_are_not_kept_for_a_block_that_raised(rig, job):
+    assert run(rig, job, after_a_block_that_raised) == [5, 5]
+
+
 def in_torchs_own_group(path, rank, function):
     import torch.distributed as dist
 

@@ -163,6 +163,7 @@ class Group(Channel):
             for each in self._generation.engine.pending()
             if each.signature.fields["operation"] != "recv" or each.lane not in side_lanes
         ]
+        earlier += self._scope.check_graphs()
         return self._dispatcher.without_arrays("commit", label, timeout, self._prepare_commit, label, earlier)
 
     def abort(self, reason: str) -> None:

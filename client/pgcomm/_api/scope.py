@@ -127,6 +127,10 @@ class Scope:
             )
         return self._gpus
 
+    def check_graphs(self) -> list[Work[None]]:
+        """Work that ends if no replay of a CUDA graph has failed so far."""
+        return self._gpus.devices.check_graphs() if self._gpus and self._gpus.steward.captured else []
+
     def gpu_backend(self) -> "GpuBackend":
         if self.store is None:
             raise TypeError("a channel takes host arrays only: run GPU operations on the group itself")

@@ -2,7 +2,9 @@
 
 import inspect
 import itertools
+import threading
 import traceback
+from types import CodeType, FrameType
 from typing import NamedTuple
 
 import torch.distributed as dist
@@ -12,7 +14,8 @@ from pgcomm._api.group import Group
 from pgcomm.torch._work import Started, TorchWork
 
 _BATCH_ISEND_IRECV = inspect.unwrap(dist.batch_isend_irecv).__code__
-_NEARBY = 8  # frames
+_COALESCING_MANAGER = inspect.unwrap(dist.distributed_c10d._coalescing_manager).__code__
+_NEARBY = 10  # frames
 
 
 class Message(NamedTuple):
@@ -28,10 +31,21 @@ class Message(NamedTuple):
 
 
 class Batch:
-    def __init__(self, size: int | None = None) -> None:
-        self.size = size  # the number of its messages, unless torch will say when it ends
+    def __init__(self, call: FrameType | None = None) -> None:
+        """For that `call` of `batch_isend_irecv`, or else for the block that is opening."""
+        # The number of its messages, unless torch will say when it ends.
+        self.size = call and sum(each.tensor.is_cuda for each in call.f_locals["p2p_op_list"])
+        self._call, self._thread = call, threading.get_ident()
+        opening = None if call else _nearby_frame(_COALESCING_MANAGER)
+        self._block = opening and opening.f_back and opening.f_back.f_locals["self"].gen
         self.messages: list[Message] = []  # that have not started
         self.works: list[TorchWork] = []
+
+    def takes_messages(self) -> bool:
+        """Not from another thread, and not once an exception has left it, of which torch says nothing."""
+        if self._call is not None:
+            return self._call is calling_batch()
+        return self._thread == threading.get_ident() and not (self._block and self._block.gi_frame is None)
 
     def add(self, work: TorchWork) -> None:
         # torch never ends a block that raised, so this may stay for good. It must not pin tensors.
@@ -45,13 +59,15 @@ class Batch:
         return parts
 
 
-def size_of_calling_batch() -> int:
-    """The number of CUDA messages of the `batch_isend_irecv` that is calling, or 0.
+def calling_batch() -> FrameType | None:
+    """The call of `batch_isend_irecv` that this thread is in, if any.
 
-    torch opens a block for them only on its own class of group. And a back end that asks for one gets it on
-    the host too, where programs expect a work for each message, as gloo gives.
+    torch opens a block for its messages only on its own class of group. And a back end that asks for one gets
+    it on the host too, where programs expect a work for each message, as gloo gives.
     """
-    for frame, _ in itertools.islice(traceback.walk_stack(inspect.currentframe()), _NEARBY):
-        if frame.f_code is _BATCH_ISEND_IRECV:
-            return sum(each.tensor.is_cuda for each in frame.f_locals["p2p_op_list"])
-    return 0
+    return _nearby_frame(_BATCH_ISEND_IRECV)
+
+
+def _nearby_frame(code: CodeType) -> FrameType | None:
+    nearby = itertools.islice(traceback.walk_stack(inspect.currentframe()), _NEARBY)
+    return next((frame for frame, _ in nearby if frame.f_code is code), None)

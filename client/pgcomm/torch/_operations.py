@@ -20,7 +20,7 @@ from pgcomm._api.channel import scope_of
 from pgcomm._api.group import Group
 from pgcomm._base.log import log
 from pgcomm.errors import Error
-from pgcomm.torch._batches import Batch, Message, size_of_calling_batch
+from pgcomm.torch._batches import Batch, Message, calling_batch
 from pgcomm.torch._collectives import Collectives, with_a_dimension
 from pgcomm.torch._cuda import Cuda
 from pgcomm.torch._dynamo import untraced
@@ -164,11 +164,12 @@ class Operations:
     def _message(self, message: Message) -> MaybeWork:
         """A message on the host starts at once. Those of a batch on a GPU start together, at its end."""
         if message.tensor.is_cuda:
-            if self._batch is None and (size := size_of_calling_batch()):
-                self._batch = Batch(size)
-            if self._batch is not None:
-                self._batch.messages.append(message)
-                return self.end_coalescing() if len(self._batch.messages) == self._batch.size else None
+            batch = self._batch if self._batch and self._batch.takes_messages() else None
+            if batch is None and (call := calling_batch()):
+                batch = self._batch = Batch(call)
+            if batch is not None:
+                batch.messages.append(message)
+                return self.end_coalescing() if len(batch.messages) == batch.size else None
         kind, source = ("send", None) if message.sending else ("recv", message.peer)
         return self._work(kind, [message.start(self._group, self._timeout)], [message.tensor], source=source)
 
@@ -185,7 +186,10 @@ class Operations:
         for operation in scope.generation.engine.pending():
             if operation.lane is not scope.lane:
                 continue
-            if operation.signature.fields["operation"] == "recv" or (operation.guarded and operation.undo):
+            receives = operation.signature.fields["operation"] == "recv" or (
+                operation.guarded and operation.undo
+            )
+            if receives and not getattr(operation, "launched", False):
                 operation.cancel()  # its message may never come
             else:
                 busy = True

@@ -80,10 +80,11 @@ class GpuBackend:
             try:
                 launch = launch_of(arrays, options.stream, plan)
             except Capturing:
-                stream, *others = streams_before(arrays, options.stream)
-                if others:
+                stream = arrays[0].stream if options.stream is None else options.stream
+                if len(streams_before(arrays, options.stream)) > 1:
                     raise ValueError("in a CUDA graph, all arrays of a call must follow one stream") from None
-                return collectives.capture(signature, form, plan, stream, result, options.timeout)
+                streams = [array.current_stream for array in arrays]
+                return collectives.capture(signature, form, plan, stream, streams, result, options.timeout)
             nbytes = sum(call.nbytes for call in calls)
             return collectives.start(signature, form, launch, nbytes, result, options.timeout)
 
@@ -124,7 +125,8 @@ class _Repeat:
     def start(self, x: Any, out: Any, of_x: Any, of_out: Any, timeout: float, stream: Any) -> AnyOperation:
         """`of_x` and `of_out` are from `describe`. They keep the memory even if a tensor is given other."""
         gpu = self._gpu
-        handle = stream_handle(self._streams[0]() if stream is None else stream)
+        chosen = self._streams[0]() if stream is None else stream
+        handle = stream_handle(chosen)
         if self._allocate is not None:
             out = self._new_result()
             of_out = describe(out)
@@ -133,7 +135,9 @@ class _Repeat:
         try:
             after = [mark_caller_stream(gpu, handle)]
         except Capturing:
-            return self._collectives.capture(self._signature, self._form, calls, handle, result, timeout)
+            return self._collectives.capture(
+                self._signature, self._form, calls, chosen, self._streams, result, timeout
+            )
         if self._allocate is not None and stream is not None:  # its memory's last user is on the current one
             after.append(mark_caller_stream(gpu, stream_handle(self._streams[0]())))
         launch = Launch(gpu, after, self._streams, calls, buffers)

@@ -7,7 +7,7 @@ checked path, all exchange twice.
 """
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,9 +16,10 @@ from pgcomm._backends.gpu.communicators import Aborted, Route
 from pgcomm._backends.gpu.gpus import Gpus
 from pgcomm._backends.gpu.launch import Launch
 from pgcomm._backends.gpu.ledger import Ledger
-from pgcomm._backends.gpu.operation import GpuOperation
+from pgcomm._backends.gpu.operation import Captured, GpuOperation
 from pgcomm._backends.gpu.owner import Owner
 from pgcomm._backends.gpu.plans import NcclCall, Plan
+from pgcomm._backends.gpu.streams import mark_captured_stream, stream_handle
 from pgcomm._backends.host.backend import HostBackend
 from pgcomm._backends.host.collectives import Collectives as HostCollectives
 from pgcomm._backends.host.reductions import reduction_of
@@ -103,7 +104,8 @@ class Collectives:
         signature: Signature,
         form: int,
         calls: Plan | list[NcclCall],
-        stream: int,
+        stream: Any,
+        streams: Sequence[Callable[[], Any]],
         result: Any,
         timeout: float,
     ) -> Operation[Any]:
@@ -117,13 +119,14 @@ class Collectives:
         if not isinstance(calls, list):
             raise ValueError(f"a CUDA graph can capture only contiguous arrays on GPU {known.device}")
         captured = Signature(signature.fields | {"CUDA graph": "one that is capturing"})
-        operation: Operation[Any] = Operation(self._lane, captured, captured.digest)
+        operation: Captured[Any] = Captured(self._lane, captured, captured.digest)
         operation.load(self._largest, (_notes(0),) * 2, (), ())
         operation.start(timeout, result, ordered=True, by_task="label" not in signature.fields)
         self._gpus.steward.captured = True
         if calls and self._lane.driver.failure is None and not self._lane.closed:
             try:
-                known.owner.capture(known.route, calls, stream)
+                known.owner.capture(known.route, calls, handle := stream_handle(stream))
+                operation.place = known.device, stream, mark_captured_stream(known.device, handle), streams
             except Aborted:
                 pass
             except BaseException as error:  # the peers' graphs would wait for this rank's
@@ -157,6 +160,8 @@ class Collectives:
             return int(notes[0])
 
         def body() -> Steps[Any]:
+            while launch not in gpus.unordered:  # another thread may step it before the caller has noted it
+                yield None
             yield from gpus.after(earlier)
             earlier.clear()
             if known is None:
@@ -173,11 +178,11 @@ class Collectives:
         launch.queued, operation.owner, operation.body = Promise(), None, body()
         operation.submit(timeout, True, True, False, by_task)
         if not operation.done():  # or it was refused
-            gpus.unordered.add(launch)
             self._ledger.running.append(operation)
             self._ledger.latest = weakref.ref(operation)
             if known is None and form is not None and len(self.forms) < MOST_FORMS:
                 self.forms[form] = chosen
+            gpus.unordered.add(launch)
             lane.driver.step(operation)
 
 

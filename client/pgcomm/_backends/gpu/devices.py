@@ -56,6 +56,9 @@ class Devices:
             raise LinkFailure(None, route)
         return route
 
+    def check_graphs(self) -> list[Work[None]]:
+        return [owner.check_graphs() for owner in self._owners.copy().values()]
+
     def end(self) -> None:
         """Destroy the communicators if this rank has left in good order, and otherwise abort them."""
         self._ended = True

@@ -216,7 +216,7 @@ class Messages:
 
     def _through_the_host(self, message: _Message) -> Steps[None]:
         """A collective that was launched at the call may hold up every other kernel until its ranks come,
-        and one of them may be waiting for this message. Copies need no kernel."""
+        and one of them may be waiting for this message. Copies of contiguous arrays need no kernel."""
         array, launch = message.array, message.launch
         data = launch.buffers = np.empty(array.data.nbytes, np.uint8)
         launch.plan = (plans.copy_out if message.sending else plans.copy_in)(array, data.ctypes.data)

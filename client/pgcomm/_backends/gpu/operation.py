@@ -79,6 +79,23 @@ class GpuOperation(Operation[T]):
                 self.owner.hurry(launch)
 
 
+class Captured(Operation[T]):
+    """A collective that has gone into a CUDA graph. It ends when the ranks have met."""
+
+    # Its GPU, the capturing stream, its end there, and what gives its arrays' current streams.
+    place: tuple[int, Any, Event, Sequence[Callable[[], Any]]] | None = None
+
+    def queued(self, stream: Any = None) -> Work[T]:
+        if self.place is not None:
+            gpu, capturing, end, current = self.place
+            followers = [each() for each in current] if stream is None else [stream]
+            others = list({stream_handle(each) for each in followers} - {stream_handle(capturing)})
+            with driver.on_device(gpu):
+                if others and runtime.streamIsCapturing(stream_handle(capturing)):
+                    _order(end, gpu, others)
+        return self
+
+
 class _Queued(Promise[T]):
     """Ends when the operation is launched and the caller's stream waits for it, or when it fails."""
 

@@ -58,6 +58,7 @@ class Owner:
         self._queues: list[_Queue] = []
         self._queue_of: dict[Route | None, _Queue] = {}
         self._awaited: dict[Launch, None] = {}
+        self._in_graphs: set[Route] = set()  # their kernels may be running at any time
         self._releasing = threading.Lock()
         self._culprit: Launch | None = None  # if the present call fails
         self._moved_at = 0.0
@@ -102,6 +103,21 @@ class Owner:
         """Add calls that were made on `route` before to the graph that `stream` is capturing."""
         with driver.on_device(self._device):
             self._communicators.launch(route, calls, stream)
+        self._in_graphs.add(route)
+        self._ring()
+
+    def check_graphs(self) -> Promise[None]:
+        """Ends once NCCL has been asked for errors of replays. After a failure it never does."""
+        checked: Promise[None] = Promise()
+
+        def task() -> bool:
+            self._check_graphs()
+            checked.succeed(None)
+            return True
+
+        self._tasks.append(task)
+        self._ring()
+        return checked
 
     def copy_apart(self, launch: Launch) -> None:
         """For a copy to or from pageable memory, which blocks its thread, and must pass all other work."""
@@ -226,9 +242,9 @@ class Owner:
             self._asleep &= not (
                 self._has_news or self._tasks or any(queue.running for queue in self._queues)
             )
-            pause = -1 if self._asleep else max(self._pause(), UNHURRIED_PAUSE)
-        self._bell.acquire(timeout=pause)
-        if self._asleep:
+            rest = LINGER if self._in_graphs else -1
+            pause = rest if self._asleep else max(self._pause(), UNHURRIED_PAUSE)
+        if self._bell.acquire(timeout=pause) and self._asleep:
             self._asleep, self._moved_at = False, time.monotonic()
 
     def _pause(self) -> float:
@@ -260,7 +276,13 @@ class Owner:
         self._queues.append(_Queue(stream, collections.deque()))
         return self._queues[-1]
 
+    def _check_graphs(self) -> None:
+        for route in self._in_graphs.copy():
+            self._communicators.check(route)
+
     def _look(self) -> None:
+        self._culprit = None
+        self._check_graphs()
         for _, running in self._queues:
             with contextlib.suppress(IndexError):  # a caller may empty it
                 self._culprit = running[0]

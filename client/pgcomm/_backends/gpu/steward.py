@@ -80,10 +80,14 @@ class Steward:
 
     def _report_fault(self) -> None:
         fault = self._devices.fault
-        if fault is not None and not self._reported and (pending := self._pending()):
+        if fault is None or self._reported:
+            return
+        if pending := self._pending():
             culprit = next((each for each in pending if fault.launch in each.launches), pending[0])
             self._generation.trouble(culprit, LinkFailure(None, fault.text))
             self._reported = True
+        elif self.captured:
+            self._engine.give_up(f"had a CUDA graph when its GPU failed: {fault.text}")
 
     def _end_all(self) -> Steps[None]:
         failure, pending = self._engine.failure, self._pending()

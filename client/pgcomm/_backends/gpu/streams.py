@@ -87,6 +87,11 @@ def mark_caller_stream(device: int, stream: int) -> Event:
         raise ValueError(f"the stream is not a stream of GPU {device}, where the array is") from error
 
 
+def mark_captured_stream(device: int, stream: int) -> Event:
+    with driver.on_device(device):
+        return Event(device, stream)
+
+
 @contextlib.contextmanager
 def borrowed_stream(device: int) -> Iterator[Any]:
     """One of pgcomm's own, which waits for no other. `device` is current."""
