@@ -47,7 +47,9 @@ async def test_a_late_or_busy_subscriber_gets_the_newest_version(url, job):
             assert (await anext(updates)).version == 5
             with pytest.raises(TimeoutError):  # it was passed over, and is not offered again
                 await asyncio.wait_for(anext(updates), 0.1)
-            assert "passed the update over" in str((await publisher.push(model(6))).failed["late"])
+            while not (failed := (await publisher.push(model(6))).failed):
+                pass  # the first report after the publisher has heard of it says so
+            assert "passed the update over" in str(failed["late"])
             assert_same(await (await anext(updates)).receive(), model(6))
 
 

@@ -229,7 +229,7 @@ def train_and_die(url, job):
 
 def keep_weights(url, job, in_place):
     weights = dict(layers(0))
-    with pgcomm.blocking.subscribe(url, job=job, id=str(in_place)) as updates:
+    with pgcomm.blocking.subscribe(url, job=job, id="server") as updates:
         say()
         for update in updates:
             try:
@@ -239,22 +239,22 @@ def keep_weights(url, job, in_place):
                 say((version_of(weights), "mixed weights" in str(error)))
 
 
-async def test_subscribers_outlive_a_trainer_that_dies_halfway(url, job, spawn):
-    copying, in_place, trainer = spawn(), spawn(), spawn()
-    for process in (copying, in_place):
-        process.start(keep_weights, url, job, process is in_place)
-        process.hear()
+@pytest.mark.parametrize("in_place, held", [(False, 1), (True, None)])
+async def test_a_subscriber_outlives_a_trainer_that_dies_halfway(url, job, spawn, in_place, held):
+    server, trainer = spawn(), spawn()
+    server.start(keep_weights, url, job, in_place)
+    server.hear()
     trainer.start(train_and_die, url, job)
-    assert (trainer.hear(), copying.hear(), in_place.hear()) == ("pushed", 1, 1)
+    assert (trainer.hear(), server.hear()) == ("pushed", 1)
     with pytest.raises(pgcomm.JoinError, match=f"has a publisher already.*{trainer.pid}"):
         await pgcomm.publish(url, job=job)
     trainer.tell()
-    assert (copying.hear(), in_place.hear()) == ((1, False), (None, True))
+    assert server.hear() == (held, in_place)
 
     async with pgcomm.publish(url, job=job) as successor:
-        assert await successor.subscribers() == {"False": 1, "True": None}
-        assert await successor.push(dict(layers(3))) == (3, ["False", "True"], {})
-    assert (copying.hear(), in_place.hear()) == (3, 3)
+        assert await successor.subscribers() == {"server": held}
+        assert await successor.push(dict(layers(3))) == (3, ["server"], {})
+    assert server.hear() == 3
 
 
 async def test_a_subscriber_outlives_a_daemon_that_forgets_it(job, subscriber):
