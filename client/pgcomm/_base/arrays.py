@@ -69,7 +69,7 @@ def _element_of_torch(dtype: Any) -> Element:
 
 def dtype_named(name: str) -> np.dtype[Any]:
     """For a name that a peer has sent."""
-    if name.startswith(("bfloat", "float8", "float6", "float4", "int2", "int4", "uint2", "uint4")):
+    if name.startswith(("bfloat", "float8_", "float6_", "float4_", "int2", "int4", "uint2", "uint4")):
         with contextlib.suppress(ImportError):
             importlib.import_module("ml_dtypes")  # teaches NumPy these names
     with contextlib.suppress(TypeError, ValueError, SyntaxError):

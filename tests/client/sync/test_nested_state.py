@@ -82,11 +82,11 @@ class Config:
 async def test_what_cannot_travel_is_refused_with_its_path(url, job):
     async with pgcomm.join(url, job=job, rank=0, size=1) as g:
         with pytest.raises(TypeError, match=r"Config at \['run'\]\['config'\]"):
-            pgcomm.broadcast_state(g, {"run": {"config": Config()}})
+            await pgcomm.broadcast_state(g, {"run": {"config": Config()}})
         state = {"step": 1}
         state["self"] = state
         with pytest.raises(TypeError, match="in itself"):
-            pgcomm.broadcast_state(g, state)
+            await pgcomm.broadcast_state(g, state)
         assert await pgcomm.broadcast_state(g, {"seen": {1, 2}, "shape": (3,)}) == {
             "seen": {1, 2},
             "shape": (3,),

@@ -1,7 +1,7 @@
 """A model's arrays, from one rank of a group to the others."""
 
 from collections import deque
-from collections.abc import Awaitable, Callable, Coroutine, Iterable, Mapping, MutableMapping
+from collections.abc import Coroutine, Iterable, Mapping, MutableMapping
 from typing import Any
 
 from pgcomm._api import arguments
@@ -51,15 +51,9 @@ def broadcast_state(
         root = arguments.rank_in(arguments.Place(group.rank, group.size), root, "root")
         if state is None and root == group.rank:
             raise ValueError("the root of broadcast_state must pass the state, not None")
-        pairs, outline = state, None
-        if isinstance(state, Mapping) and nested.is_nested(state):
-            pairs, outline = nested.flatten(state)
         model = None if like is None else memory.inspect("like", like)
-        named = None if pairs is None else memory.pairs_of(pairs, "state")
-        transfer = _Transfer(group, root, ProgressMeter(progress))
-        if root == group.rank:
-            return Collective(transfer.run(named, transfer.send, outline and outline.encoded()))
-        return Collective(transfer.run(named, transfer.receive, state, model))
+        named = () if state is None or nested.is_nested(state) else memory.pairs_of(state, "state")
+        return Collective(_Transfer(group, root, ProgressMeter(progress)).run(state, named, model))
 
 
 class _Refusal(Error):
@@ -74,13 +68,12 @@ class _Transfer:
         self._blocks = Blocks("state", writable=root != group.rank)
         self._under_way: deque[tuple[Work[Any], Bucket, Packing]] = deque()
 
-    async def run(
-        self, named: Iterable[Named] | None, end: Callable[..., Awaitable[dict[str, Any]]], *given: Any
-    ) -> dict[str, Any]:
+    async def run(self, state: Any, named: Iterable[Named], like: Array | None) -> dict[str, Any]:
         try:
             with all_or_none(self._group, "broadcast_state"):
-                await self._inspect(named or ())
-                return await end(*given)
+                outline = await self._inspect(state, named)
+                sending = self._root == self._group.rank
+                return await (self._send(outline) if sending else self._receive(state, like))
         except GeneratorExit:
             raise
         except _Refusal as refusal:
@@ -91,7 +84,7 @@ class _Transfer:
             await settle([work for work, _, _ in self._under_way])
             raise
 
-    async def send(self, outline: bytes | None) -> dict[str, Any]:
+    async def _send(self, outline: nested.Outline | None) -> dict[str, Any]:
         encoded = self._blocks.encoded()
         await self._group.broadcast_object((encoded, outline), self._root, label="broadcast_state")
         plan = await plan_for(await decode(encoded), None)
@@ -99,16 +92,16 @@ class _Transfer:
         await self._move(plan, None)
         await self._agree(None)
         sent = self._blocks.given
-        return sent if outline is None else nested.Outline.decoded(outline).filled(sent)
+        return sent if outline is None else await outline.filled(sent)
 
-    async def receive(self, own: Any, like: Array | None) -> dict[str, Any]:
+    async def _receive(self, own: Any, like: Array | None) -> dict[str, Any]:
         encoded, outline = await self._group.broadcast_object(None, self._root, label="broadcast_state")
         manifest = await decode(encoded)
         if outline is not None:
-            outline = nested.Outline.decoded(outline)
-            self._add_new(manifest, list(outline.vacant_in(own)), like)
+            outline = nested.Outline(*outline)
+            await self._add_new(manifest, await outline.vacant_in(own), like)
         elif isinstance(own, Mapping):
-            self._add_new(
+            await self._add_new(
                 manifest,
                 [(name, False) for name in own if own[name] is None and name in manifest.entries],
                 like,
@@ -129,7 +122,7 @@ class _Transfer:
             mismatch = error
         await self._agree(mismatch)
         if outline is not None:
-            state = outline.filled(state)
+            state = await outline.filled(state)
         if isinstance(own, MutableMapping):
             own.update(
                 state
@@ -138,9 +131,11 @@ class _Transfer:
             )
         return state
 
-    async def _inspect(self, named: Iterable[Named]) -> None:
-        turns = Turns()
+    async def _inspect(self, state: Any, named: Iterable[Named]) -> nested.Outline | None:
+        turns, outline = Turns(), None
         try:
+            if nested.is_nested(state):
+                named, outline = await nested.flatten(state)
             for name, value in named:
                 if as_shard(name, value):
                     raise TypeError(
@@ -152,16 +147,25 @@ class _Transfer:
                     await turns.next()
         except (TypeError, ValueError) as error:
             raise _Refusal("") from error
+        return outline
 
-    def _add_new(self, manifest: Manifest, vacant: list[tuple[str, bool]], like: Array | None) -> None:
-        own = [self._blocks.array(name) for name in self._blocks.given] if vacant else []
+    async def _add_new(self, manifest: Manifest, vacant: list[tuple[str, bool]], like: Array | None) -> None:
+        on_gpu, turns = None, Turns()
+        for name in self._blocks.given if vacant else ():
+            if (array := self._blocks.array(name)).device != "cpu":
+                on_gpu = array
+                break
+            if turns.over():
+                await turns.next()
         made: dict[tuple[str, bool], Any] = {}
         for name, tensor in vacant:
             spec, tied_to = manifest.entries[name]
             if (origin := (tied_to or name, tensor)) not in made:
-                model = like or nested.model_for(tensor, spec.device, own)
+                model = like or nested.model_for(tensor, spec.device, on_gpu)
                 made[origin] = memory.new(model, spec.dtype, spec.shape, spec.order).original
             self._blocks.add(name, made[origin])
+            if turns.over():
+                await turns.next()
 
     async def _move(self, plan: Plan, destination: Destination | None) -> None:
         self._meter.total, under_way, done = plan.nbytes, self._under_way, 0
