@@ -10,6 +10,7 @@ import psutil
 import pytest
 
 import pgcomm
+from pgproto import messages as m
 
 
 @pytest.fixture
@@ -262,6 +263,6 @@ async def test_cancelling_close_cancels_the_pending_work(url, job):
 
 async def test_an_operation_counts_as_started_while_it_moves_data(alone):
     work = alone.all_gather(np.zeros(2**24)[::2])
-    started = alone._generation.reports.full().waiting
+    started = alone._generation.reports.answer(m.Inquire(1)).waiting
     assert work.done() or [step.signature["operation"] for step in started] == ["all_gather"]
     await work

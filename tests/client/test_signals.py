@@ -97,6 +97,33 @@ def test_after_ctrl_c_the_peer_has_the_right_data_or_an_error(ranks, kind, step,
     assert len(outcomes) > 2 and "wrong" not in outcomes
 
 
+def go_on_after_ctrl_c_behind_each_c_call(g, call=lambda g: g.all_gather_object(1)):
+    """Python runs handlers there too, so that a `finally` can be cut short."""
+    for point in range(1000):
+        call(g)
+        returns = itertools.count()
+
+        def profile(frame, event, _, returns=returns, point=point):
+            ours = event == "c_return" and frame.f_globals["__name__"].startswith("pgcomm")
+            if ours and next(returns) == point:
+                raise KeyboardInterrupt
+
+        with contextlib.suppress(KeyboardInterrupt):
+            sys.setprofile(profile)
+            try:
+                call(g)
+            finally:
+                sys.setprofile(None)
+        g = g.regroup()
+        if next(returns) <= point:
+            break
+    return point
+
+
+def test_ctrl_c_behind_a_c_call_leaves_nothing_locked(ranks):
+    assert ranks(1).run(go_on_after_ctrl_c_behind_each_c_call)[0] > 5
+
+
 WAITS = {
     "barrier": lambda g: g.channel("side").barrier(),
     "all_reduce": lambda g: g.channel("side").all_reduce(np.ones(1)),

@@ -1,5 +1,6 @@
 """The host path's tests of failures, with their arrays on GPUs."""
 
+import itertools
 import types
 
 import numpy as np
@@ -8,6 +9,7 @@ import pytest
 from tests.client import test_cancellation as cancellation
 from tests.client import test_failures as failures
 from tests.client import test_mismatch as mismatch
+from tests.client import test_signals as signals
 from tests.gpu.machine import up
 
 
@@ -79,3 +81,13 @@ def test_ctrl_c_takes_effect_and_is_told(ranks, program, busy):
 
 def test_a_failure_that_nobody_awaits_is_raised_by_close_or_logged(ranks):
     cancellation.test_a_failure_that_nobody_awaits_is_raised_by_close_or_logged(ranks)
+
+
+def interrupt_all_reduces(g, repeated):
+    arrays = itertools.cycle([up(np.ones(2)), up(np.ones(2 if repeated else 3))])
+    return signals.go_on_after_ctrl_c_behind_each_c_call(g, lambda g: g.all_reduce(next(arrays)))
+
+
+@pytest.mark.parametrize("repeated", [False, True])
+def test_ctrl_c_behind_a_c_call_leaves_nothing_locked(ranks, repeated):
+    assert ranks(1).run(interrupt_all_reduces, repeated)[0] > 5

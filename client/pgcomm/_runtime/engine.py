@@ -145,14 +145,16 @@ class Engine:
             if self._stepper.setdefault(None, claim) is not claim:
                 return False
             action(argument)
+            del self._stepper[None]
         except BaseException as error:  # Ctrl-C, say, somewhere in the middle of a step
             if self._stepper.get(None) is claim:
-                self.give_up(f"was interrupted by {type(error).__name__}")
+                try:
+                    self.give_up(f"was interrupted by {type(error).__name__}")
+                finally:
+                    del self._stepper[None]
             raise
         finally:
-            if self._stepper.get(None) is claim:
-                del self._stepper[None]
-            this_thread.stepping = outer
+            this_thread.stepping = outer  # no call comes before it, since Ctrl-C can follow any
         return True
 
     def _step(self, operation: AnyOperation) -> None:
