@@ -5,17 +5,18 @@ After an addition, `python -m tests.test_interface > tests/interface.txt` record
 
 import ast
 import asyncio
+import contextlib
 import dataclasses
 import inspect
+import io
 import re
-import subprocess
-import sys
 from pathlib import Path
 
 from prometheus_client.parser import text_string_to_metric_families
 
 import pgcomm
 import pgcomm.testing
+from pgcomm._cli import build_parser
 from pgproto.address import Address
 from pgserver.cli.flags import parse_flags
 from pgserver.core.access import Access
@@ -56,9 +57,10 @@ def python_names(module):
 
 
 def flags(*command):
-    text = subprocess.run(
-        [sys.executable, "-m", *command, "--help"], capture_output=True, text=True, check=True
-    ).stdout
+    parse = build_parser().parse_args if command[0] == "pgcomm" else lambda argv: parse_flags(argv, {})
+    with contextlib.redirect_stdout(io.StringIO()) as printed, contextlib.suppress(SystemExit):
+        parse([*command[1:], "--help"])
+    text = printed.getvalue()
     usage = text.split("\n\n")[0]
     for options in re.findall(r"^  (-\S.*?)(?:  |$)", text, re.MULTILINE):
         yield from (
