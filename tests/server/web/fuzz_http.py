@@ -63,21 +63,23 @@ class Subject:
         self.server = Server(Address("127.0.0.1", 1), False, Limits(), Access(parse_tokens(TOKEN)))
         self._site = Site(self.server)
 
-    def check(self, data):
+    async def check(self, data):
         """Returns the status code, or None if the request is unfinished."""
-        code = self._serve([data])
+        code = await self._serve([data])
         step = 1 + len(data) // 7
-        assert self._serve([data[at : at + step] for at in range(0, len(data), step)]) == code
+        assert await self._serve([data[at : at + step] for at in range(0, len(data), step)]) == code
         assert not self.server.daemon.sessions
         return code
 
-    def _serve(self, pieces):
+    async def _serve(self, pieces):
         connection = Recorder()
         conversation = self._site.accept(connection)
         for piece in pieces:
             conversation.received(piece)
             conversation.received(b"")
             self.server.flush()
+            while self.server.turns.lines:  # work that overran its turn goes on from the loop
+                await asyncio.sleep(0)
             assert conversation.buffered <= 32 * 1024
         conversation.closed()
         assert connection.closed == bool(connection.written)
@@ -102,15 +104,12 @@ def main():
         with atheris.instrument_imports(include=["pgserver", "pgproto", "h11"]):
             return Subject()
 
-    async def check(data):
-        subject.check(data)
-
     loop = asyncio.new_event_loop()
     subject = loop.run_until_complete(make())
     with tempfile.TemporaryDirectory() as corpus:
         for number, seed in enumerate(SEEDS):
             Path(corpus, str(number)).write_bytes(seed)
-        atheris.Setup([*sys.argv, corpus], lambda data: loop.run_until_complete(check(data)))
+        atheris.Setup([*sys.argv, corpus], lambda data: loop.run_until_complete(subject.check(data)))
         atheris.Fuzz()
 
 

@@ -17,7 +17,7 @@ def mutated(generator):
 async def test_any_bytes_get_one_whole_response_or_none_however_they_are_split():
     subject, generator = Subject(), random.Random(5)
     try:
-        codes = {subject.check(mutated(generator)) for _ in range(1000)}
+        codes = {await subject.check(mutated(generator)) for _ in range(1000)}
     finally:
         subject.server.close()
     assert codes >= {None, 200, 400, 401, 404, 405}
