@@ -41,6 +41,8 @@ async def train(g, url, job, keep):
             assert report == (version, [] if keep else ["replica"], {})
             assert await publisher.subscribers(version=version) == {"replica": version}
             await g.barrier()
+        async with pgcomm.connect(url, job=job) as store:
+            await store.set("seen", "")
 
 
 async def serve(g, url, job):
@@ -60,6 +62,8 @@ async def serve(g, url, job):
             assert got["only on 2"].tolist() == [2, 2]
             kept = sum(into[name].array.nbytes for name in (*SHAPES, "tied"))
             assert counts[1] < kept + 30_000
+        async with pgcomm.connect(url, job=job) as store:
+            await store.get("seen")  # a subscriber that has left is not listed
 
 
 def test_each_rank_gets_its_own_blocks_however_the_two_sides_are_cut(ranks, url, job):
